@@ -1,0 +1,42 @@
+"""Rules that span several keys and need neither files nor a world size."""
+
+from minitrain.config.schema import Config
+from minitrain.errors import ConfigError
+
+
+def check_across_keys(config: Config) -> None:
+    parallelism, validation = config.parallelism, config.validation
+
+    seq_len = config.training.seq_len
+    parts = parallelism.tensor_parallel_degree * parallelism.context_parallel_degree
+    if seq_len % parts:
+        below = seq_len - seq_len % parts
+        raise ConfigError(
+            f"training.seq_len = {seq_len} is not a multiple of {parts}, which is "
+            "parallelism.tensor_parallel_degree times parallelism.context_parallel_degree. "
+            f"Use {f'{below} or ' if below else ''}{below + parts}."
+        )
+
+    option = config.activation_checkpoint.selective_ac_option
+    if option != "op" and not (option.isdecimal() and int(option) > 0):
+        raise ConfigError(
+            f'activation_checkpoint.selective_ac_option = "{option}" must be "op", '
+            'or a number such as "2" for every second layer.'
+        )
+
+    if validation.enable and bool(validation.dataset) == bool(validation.fraction):
+        raise ConfigError(
+            "validation.enable needs exactly one of validation.dataset and validation.fraction."
+        )
+
+    if config.data.sources and config.training.dataset != "builtin":
+        raise ConfigError("training.dataset and data.sources are both set. Keep one of them.")
+
+    total_steps = config.lr_scheduler.total_steps
+    decays_to_zero = config.lr_scheduler.decay_ratio != 0 and not config.lr_scheduler.min_lr_factor
+    if total_steps and total_steps < config.training.steps and decays_to_zero:
+        raise ConfigError(
+            f"lr_scheduler.total_steps = {total_steps} ends before training.steps = "
+            f"{config.training.steps}, so the last steps would run at a rate of zero. "
+            "Raise it, or set lr_scheduler.min_lr_factor."
+        )

@@ -1,0 +1,131 @@
+"""Read a config from a TOML file and command-line overrides, and write it back."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli
+import tomli_w
+
+from minitrain.config import torchtitan
+from minitrain.config.checks import check_across_keys
+from minitrain.config.schema import Config
+from minitrain.config.values import Word, build, convert, key_types
+from minitrain.errors import ConfigError, did_you_mean, listed
+
+KEYS = {
+    f"{section}.{key}": kind
+    for section, cls in key_types(Config).items()
+    for key, kind in key_types(cls).items()
+}
+
+
+def load_config(arguments: Sequence[str] | None = None) -> Config:
+    """The config that `--config FILE --section.key value ...` describes (default: `sys.argv`)."""
+    overrides = dict(_overrides(sys.argv[1:] if arguments is None else arguments))
+    name = overrides.pop("config", os.environ.get("CONFIG_FILE"))
+    settings = dict(_flatten(_read_toml(_find(name)))) if name else {}
+    settings.pop("job.config_file", None)
+    return from_settings(settings | overrides)
+
+
+def from_settings(settings: Mapping[str, Any]) -> Config:
+    """The config with these values, by dotted key, and defaults for the rest."""
+    tables: dict[str, Any] = {}
+    for key, value in torchtitan.drop_lacking(dict(_flatten(settings))).items():
+        if key not in KEYS and not key.startswith("model.overrides."):
+            raise ConfigError(f"{key} is not a known key. {_nearest_key(key)}")
+        *path, last = key.split(".")
+        table = tables
+        for part in path:
+            if not isinstance(table.get(part), dict):
+                table[part] = {}
+            table = table[part]
+        table[last] = value
+    config = build(Config, tables)
+    check_across_keys(config)
+    return config
+
+
+def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
+    """A copy of `config` with some values changed."""
+    return from_settings(dict(_flatten(dataclasses.asdict(config))) | dict(settings))
+
+
+def to_toml(config: Config) -> str:
+    """The whole config, in a form that `load_config` reads back."""
+    table = dataclasses.asdict(
+        config, dict_factory=lambda items: {key: value for key, value in items if value is not None}
+    )
+    overrides = table["model"]["overrides"]
+    overrides |= {key: "none" for key, value in overrides.items() if value is None}
+    return tomli_w.dumps(table)
+
+
+def _nearest_key(key: str) -> str:
+    # The right name in the wrong section is a likelier slip than a similar name.
+    same_name = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
+    return did_you_mean(key, same_name if len(same_name) == 1 else KEYS)
+
+
+def _find(name: str) -> Path:
+    package = Path(__file__).parents[1]
+    # A wheel carries the shipped configs inside the package; a checkout keeps them beside it.
+    folders = [package / "train_configs", package.parent / "train_configs"]
+    shipped = {path.name: path for folder in folders for path in sorted(folder.glob("*.toml"))}
+    path = Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    if path.parent in (Path(), Path("train_configs")):
+        for candidate in (path.name, f"{path.name}.toml"):
+            if candidate in shipped:
+                return shipped[candidate]
+    raise ConfigError(
+        f"There is no config file {name}. Give a path, or one of {listed(shipped, 'or', 20)}."
+    )
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return tomli.loads(text)
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    except tomli.TOMLDecodeError as error:
+        line = "".join(text.split("\n")[error.lineno - 1 : error.lineno]).strip()
+        advice = "\nWrite a path with / or in 'single quotes'." if "\\" in line else ""
+        raise ConfigError(f"{path} is not valid TOML: {error}\n  {line}{advice}") from None
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        key = prefix + name
+        if isinstance(value, Mapping) and (key not in KEYS or key == "model.overrides"):
+            yield from _flatten(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def _overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    words = [str(argument) for argument in arguments]
+    while words:
+        flag, equals, text = words.pop(0).partition("=")
+        if not flag.startswith("--"):
+            raise ConfigError(f"Unexpected argument {flag}. An override is --section.key value.")
+        key = flag[2:].replace("-", "_")
+        key = "config" if key == "job.config_file" else key
+        if not equals and words and not words[0].startswith("--"):
+            equals, text = "=", words.pop(0)
+        if not equals and KEYS.get(key, bool if key != "config" else str) is not bool:
+            raise ConfigError(f"{flag} needs a value.")
+        if not equals:
+            yield key.replace(".no_", "."), ".no_" not in key
+        elif key == "model.overrides":  # a whole table, to be merged key by key like any other
+            yield from _flatten(convert(Word(text), KEYS[key], key), f"{key}.")
+        else:
+            yield key, Word(text)

@@ -1,0 +1,287 @@
+"""Every config key, with its type, default and meaning. `--help` shows the docstrings."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from minitrain.config.values import Bound
+
+Count = Annotated[int, Bound("at least 1", lambda value: value >= 1)]
+Natural = Annotated[int, Bound("at least 0", lambda value: value >= 0)]
+CountOrAuto = Annotated[int, Bound("at least 1, or -1", lambda value: value >= 1 or value == -1)]
+Positive = Annotated[float, Bound("above 0", lambda value: value > 0)]
+Rate = Annotated[float, Bound("finite and at least 0", lambda value: 0 <= value < float("inf"))]
+Share = Annotated[float, Bound("from 0 to 1", lambda value: 0 <= value <= 1)]
+BelowOne = Annotated[float, Bound("at least 0 and below 1", lambda value: 0 <= value < 1)]
+
+
+@dataclass(frozen=True)
+class Job:
+    dump_folder: str = "outputs"
+    """Where the run writes."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA where there is a GPU."""
+    description: str = ""
+    """Shown in the start-up summary."""
+    print_config: bool = False
+    """Log the resolved config at start-up."""
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str = "llama3"
+    """`llama3`, `deepseek_v3`, or `package.module:SPEC` for a model of your own."""
+    flavor: str = "debugmodel"
+    """One of the model's named sizes."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """Changes to the architecture, under their Hugging Face `config.json` names."""
+    from_pretrained: str | None = None
+    """A Hugging Face folder or hub id that gives the architecture, weights and tokenizer."""
+    hf_assets_path: str | None = None
+    """A folder or hub id with `tokenizer.json`. With no tokenizer, text is read as bytes."""
+
+
+@dataclass(frozen=True)
+class Training:
+    dataset: str = "builtin"
+    """`builtin`, a file, folder or glob, or a hub dataset."""
+    steps: Count = 1000
+    """The optimizer step at which the run ends."""
+    seq_len: Count = 2048
+    """Tokens in a row. A multiple of the tensor degree times the context degree."""
+    seed: Natural = 0
+    """Fixes the starting weights, the data order and stochastic rounding."""
+    global_batch_size: CountOrAuto = -1
+    """Rows per optimizer step. -1 is `local_batch_size` times the data-parallel size."""
+    local_batch_size: Count = 8
+    """The most rows in one microbatch."""
+    max_norm: Positive = 1.0
+    """Gradients are clipped to this norm, taken over the whole model. `inf` turns that off."""
+    mixed_precision_param: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The compute dtype. `auto` takes bfloat16 where the device has instructions for it."""
+    max_skipped_steps: Natural = 0
+    """How many non-finite steps in a row are skipped before the run stops."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of `data.sources`. Keys left unset take their value from `[data]`."""
+
+    dataset: str
+    """As `training.dataset`."""
+    weight: Positive = 1.0
+    """This source's share of the rows, relative to the other weights."""
+    subset: str | None = None
+    split: str | None = None
+    text_column: str | None = None
+    max_tokens: Count | None = None
+
+
+@dataclass(frozen=True)
+class Data:
+    shuffle: bool = True
+    """A new order of samples each epoch, fixed by the seed."""
+    text_column: str | None = None
+    """The column that holds the text. Unset: `text`, or else the columns of a chat."""
+    subset: str | None = None
+    """The subset of a hub dataset."""
+    split: str = "train"
+    """The split of a hub dataset or of a `save_to_disk` folder."""
+    max_tokens: Count | None = None
+    """Read no more than this many tokens of a source."""
+    sources: tuple[Source, ...] = ()
+    """A weighted mixture, in place of `training.dataset`: tables with `dataset` and `weight`."""
+    document_masks: bool = False
+    """Keep packed documents from attending to each other. Always on for chats."""
+    cache_folder: str | None = None
+    """Where tokenised data is kept. Unset: `$XDG_CACHE_HOME/minitrain` or `~/.cache/minitrain`."""
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    name: Literal["AdamW"] = "AdamW"
+    """The only optimizer."""
+    lr: Rate = 8e-4
+    """The peak learning rate."""
+    beta1: BelowOne = 0.9
+    """Decay of the first moment."""
+    beta2: BelowOne = 0.95
+    """Decay of the second moment."""
+    eps: Positive = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: Rate = 0.1
+    """Norm weights and biases are not decayed."""
+    state_dtype: Literal["float32", "bfloat16", "float8"] = "float32"
+    """How the moments are stored."""
+
+
+@dataclass(frozen=True)
+class LRScheduler:
+    warmup_steps: Natural = 200
+    """Steps of linear warm-up."""
+    decay_ratio: Share | None = None
+    """The last share of `total_steps`, over which the rate decays. Unset: all after warm-up."""
+    decay_type: Literal["linear", "sqrt", "cosine"] = "linear"
+    """The shape of the decay."""
+    min_lr_factor: Share = 0.0
+    """The share of the peak rate that the decay heads for."""
+    total_steps: Count | None = None
+    """The length of the schedule. Unset: `training.steps`."""
+
+
+@dataclass(frozen=True)
+class MoE:
+    bias_update_rate: Rate = 1e-3
+    """How far each step moves an expert's routing bias towards an even load."""
+    aux_loss_weight: Rate = 1e-4
+    """The weight of the sequence-wise balance loss."""
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    data_parallel_replicate_degree: Count = 1
+    """Copies of the sharded model (HSDP)."""
+    data_parallel_shard_degree: CountOrAuto = -1
+    """FSDP2 shards. -1 takes all the ranks left over."""
+    tensor_parallel_degree: Count = 1
+    """Ranks that share each layer's heads, widths and vocabulary."""
+    expert_parallel_degree: Count = 1
+    """Ranks that share a layer's experts. Reuses the shard, context and tensor ranks."""
+    expert_tensor_parallel_degree: Count = 1
+    """Ranks that share each expert's width. Reuses the same ranks."""
+    context_parallel_degree: Count = 1
+    """Ranks that share each row."""
+    pipeline_parallel_degree: Count = 1
+    """Ranks that share the layers."""
+    pipeline_parallel_schedule: Literal["1F1B", "Interleaved1F1B"] = "1F1B"
+    """`1F1B` gives each pipeline rank one stage; `Interleaved1F1B` gives it two or more."""
+    pipeline_parallel_stage_layers: tuple[Natural, ...] = ()
+    """The number of layers in each stage. Empty: balanced by FLOPs."""
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
+    """Whether to free gathered weights until backward. `default` does, except in a pipeline."""
+
+
+@dataclass(frozen=True)
+class ActivationCheckpoint:
+    mode: Literal["none", "selective", "full"] = "none"
+    """What backward recomputes instead of keeping."""
+    selective_ac_option: str = "2"
+    """For `selective`: `op` keeps the dearest results in every layer; `N` redoes every Nth."""
+
+
+@dataclass(frozen=True)
+class Compile:
+    enable: bool = False
+    """Use `torch.compile`. On a CPU it needs a C++ compiler."""
+    components: tuple[Literal["model", "loss", "optimizer"], ...] = ("model", "loss", "optimizer")
+    """What to compile. `optimizer` matters only to bfloat16 and float8 state."""
+
+    def covers(self, component: str) -> bool:
+        return self.enable and component in self.components
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    enable: bool = False
+    """Save checkpoints, and resume from the newest complete one."""
+    folder: str = "checkpoint"
+    """Where they go, inside `job.dump_folder`."""
+    interval: Count = 500
+    """Steps between saves. The last step is always saved."""
+    keep_latest_k: Natural = 10
+    """How many to keep. 0 keeps all."""
+    async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
+    """Either async mode writes in the background, from a copy that is pinned on a GPU host."""
+    load_step: Annotated[int, Bound("at least -1", lambda value: value >= -1)] = -1
+    """The step to resume from. -1 is the newest."""
+    initial_load_path: str | None = None
+    """Another run's `step-N` folder to start from, while this run has no checkpoint."""
+    initial_load_model_only: bool = True
+    """Take only the weights from `initial_load_path`, and start at step 0."""
+    allow_data_change: bool = False
+    """Resume although the data differs from the checkpoint's."""
+    last_save_in_hf: bool = False
+    """Write `hf/` after the last step, with or without `enable`."""
+    last_save_model_only: bool = False
+    """With `enable`, also write `hf/` after the last step."""
+    export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The dtype of the weights in `hf/`."""
+
+
+@dataclass(frozen=True)
+class Validation:
+    enable: bool = False
+    """Validate every `freq` steps and after the last."""
+    dataset: str | None = None
+    """A source of its own, as `training.dataset`."""
+    subset: str | None = None
+    """The subset of a hub dataset. Unset: `data.subset`, if both name the same dataset."""
+    split: str | None = None
+    """Its split. Unset: `validation` where the dataset has one."""
+    fraction: BelowOne = 0.0
+    """In place of `dataset`: hold out this share of each training source, from its end."""
+    freq: Count = 100
+    """Steps between validations."""
+    steps: CountOrAuto = -1
+    """Global batches to read. -1 reads all of it, each token once."""
+
+
+@dataclass(frozen=True)
+class Metrics:
+    log_freq: Count = 10
+    """Steps between log lines. The first and the last step are always logged."""
+    enable_tensorboard: bool = True
+    """Write TensorBoard events."""
+    save_tb_folder: str = "tb"
+    """Where they go, inside `job.dump_folder`."""
+    log_layer_grad_norms: bool = False
+    """Also send each layer's gradient norm to TensorBoard."""
+    disable_color_printing: bool = False
+    """No colours, even on a terminal."""
+
+
+@dataclass(frozen=True)
+class Profiling:
+    enable_profiling: bool = False
+    """Write a Chrome trace of every `profile_freq`-th step."""
+    profile_freq: Count = 10
+    """Steps between traces."""
+    save_traces_folder: str = "profile_traces"
+    """Where they go, inside `job.dump_folder`."""
+
+
+@dataclass(frozen=True)
+class Comm:
+    init_timeout_seconds: Positive = 900
+    """How long a rank waits for the others up to the end of the first step, which compiles."""
+    train_timeout_seconds: Positive = 300
+    """How long it waits after that."""
+    save_timeout_seconds: Positive = 3600
+    """How long it waits for the others to write their part of a checkpoint or an export."""
+
+
+@dataclass(frozen=True)
+class Debug:
+    deterministic: bool = False
+    """Deterministic kernels on a GPU, at some cost in speed."""
+    check_replicas_freq: Natural = 0
+    """Compare the copies of replicated parameters every N steps, as well as at each save."""
+
+
+@dataclass(frozen=True)
+class Config:
+    job: Job = Job()
+    model: Model = field(default_factory=Model)
+    training: Training = Training()
+    data: Data = Data()
+    optimizer: Optimizer = Optimizer()
+    lr_scheduler: LRScheduler = LRScheduler()
+    moe: MoE = MoE()
+    parallelism: Parallelism = Parallelism()
+    activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
+    compile: Compile = Compile()
+    checkpoint: Checkpoint = Checkpoint()
+    validation: Validation = Validation()
+    metrics: Metrics = Metrics()
+    profiling: Profiling = Profiling()
+    comm: Comm = Comm()
+    debug: Debug = Debug()

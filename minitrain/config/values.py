@@ -1,0 +1,104 @@
+"""Turn TOML, JSON and command-line values into typed dataclasses, naming the key that is wrong."""
+
+import dataclasses
+import json
+import types
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import tomli
+
+from minitrain.errors import ConfigError, did_you_mean, listed
+
+T = TypeVar("T")
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Bound:
+    """A limit on a number, for use in `Annotated`."""
+
+    text: str
+    holds: Callable[[Any], bool]
+
+
+class Word(str):
+    """A value from the command line. The key's type decides how it is read."""
+
+
+def key_types(cls: type) -> dict[str, Any]:
+    hints = get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def build(cls: type[T], table: Mapping[str, Any], prefix: str = "") -> T:
+    """An instance of the dataclass `cls` from a table of its keys."""
+    known = key_types(cls)
+    for key in table:
+        if key not in known:
+            advice = did_you_mean(prefix + key, (prefix + name for name in known))
+            raise ConfigError(f"{prefix}{key} is not a known key. {advice}")
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if required and field.name not in table:
+            raise ConfigError(f"{prefix}{field.name} is missing.")
+    return cls(**{key: convert(value, known[key], prefix + key) for key, value in table.items()})
+
+
+def convert(value: Any, kind: Any, key: str) -> Any:
+    """`value` as the type `kind`."""
+    origin, arguments = get_origin(kind), get_args(kind)
+
+    def wrong(expected: str) -> ConfigError:
+        shown = json.dumps(value, default=str, ensure_ascii=False)
+        return ConfigError(f"{key} = {shown} must be {expected}.")
+
+    if origin in (Union, types.UnionType):  # always `X | None`, and TOML has no null
+        unset = value is None or (isinstance(value, str) and value.lower() in ("", "none"))
+        return None if unset else convert(value, arguments[0], key)
+    if origin is Annotated:
+        value = convert(value, arguments[0], key)
+        if not arguments[1].holds(value):
+            raise wrong(arguments[1].text)
+        return value
+    if origin is Literal:
+        if value not in arguments:
+            raise wrong(listed(map(json.dumps, arguments), "or"))
+        return str(value)
+    if isinstance(value, Word):
+        value = _read_word(value, origin or kind)
+    if origin is tuple:
+        if not isinstance(value, list | tuple):
+            raise wrong("a list")
+        return tuple(convert(item, arguments[0], f"{key}[{i}]") for i, item in enumerate(value))
+    if origin is dict or dataclasses.is_dataclass(kind):
+        if not isinstance(value, Mapping):
+            raise wrong("a table")
+        if origin is dict:
+            return {name: convert(item, Any, f"{key}.{name}") for name, item in value.items()}
+        return build(kind, value, f"{key}.")
+    if kind is Any:
+        return convert(value, dict[str, Any], key) if isinstance(value, Mapping) else value
+    if kind is float and type(value) is int:
+        return float(value)
+    if kind is int and type(value) is float and value.is_integer():  # as in `steps = 1e4`
+        return int(value)
+    if type(value) is not kind:
+        raise wrong(_KINDS[kind])
+    return value
+
+
+def _read_word(word: Word, kind: Any) -> Any:
+    """The value that `word` spells, or else the word itself for `convert` to judge."""
+    if kind is str:
+        return str(word)
+    if kind is tuple and not word.startswith("["):
+        return [Word(item.strip()) for item in word.split(",") if item]
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    for read in (int, float, lambda text: tomli.loads(f"value = {text}")["value"], json.loads):
+        with suppress(ValueError):
+            return read(word)
+    return str(word)

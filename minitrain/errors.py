@@ -1,0 +1,46 @@
+"""The errors that a user can act on. Commands show them as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MinitrainError(Exception):
+    """A failure whose message names the cause and the way out."""
+
+
+class ConfigError(MinitrainError):
+    """A key, a value or a model that cannot work."""
+
+
+class DataError(MinitrainError):
+    """A dataset or tokenizer that cannot be read or does not fit the model."""
+
+
+class CheckpointError(MinitrainError):
+    """State that cannot be saved or loaded as it is."""
+
+
+class ReductionError(MinitrainError):
+    """A fault between a gradient's birth and the weight update. `parameter` holds its name."""
+
+    def __init__(self, message: str, parameter: str = "") -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
+class CommError(MinitrainError):
+    """Another rank died or stalled."""
+
+
+def listed(items: Iterable[object], last: str = "and", limit: int = 8) -> str:
+    """`a, b and c`, cut short after `limit` items."""
+    words = [str(item) for item in items]
+    if len(words) > limit:
+        words[limit:] = [f"{len(words) - limit} more"]
+    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
+    return f"Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,25 @@
+"""Find the files of a Hugging Face model, in a folder or on the hub."""
+
+from pathlib import Path
+
+import huggingface_hub
+
+from minitrain.errors import ConfigError
+
+
+def local_folder(name: str, patterns: list[str], key: str) -> Path:
+    """The folder `name`, or a cached download of the hub model's files that match `patterns`."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise ConfigError(f'{key} = "{name}" is a file. Give the folder that holds it.')
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise ConfigError(f'{key} = "{name}": there is no such folder.')
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub's errors share no base class
+        reason = str(error).strip().splitlines()[0]
+        raise ConfigError(
+            f'{key} = "{name}" is not a folder, and the hub did not serve it: {reason}'
+        ) from error
