@@ -1,0 +1,142 @@
+"""Tokenise a source once, into a folder that appears only when it is complete."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import filelock
+import xxhash
+from tqdm import tqdm
+
+from minitrain.data.corpus import MANIFEST, VERSION, Corpus, open_folder, open_npy, write_arrays
+from minitrain.data.documents import read_documents
+from minitrain.data.encode import encode
+from minitrain.data.formats import reading
+from minitrain.data.sources import Source
+from minitrain.data.tokenizer import Tokenizer
+from minitrain.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+
+def open_corpus(source: Source, tokenizer: Tokenizer, cache_folder: str | None) -> Corpus:
+    """The tokens of a located source, from the cache if they have to be made."""
+    if source.kind == "npy":
+        return open_npy(source.files)
+    if source.kind == "prepared":
+        corpus = open_folder(source.path)
+        if corpus.manifest["tokenizer"] != tokenizer.identity(corpus.manifest["chat"]):
+            raise DataError(
+                f"{source} was prepared with another tokenizer or chat template "
+                f"({corpus.manifest['tokenizer_name']}) than this run's ({tokenizer.name}). "
+                "Prepare it again, or set model.hf_assets_path to that folder."
+            )
+    else:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "minitrain"
+        folder = Path(cache_folder or default).expanduser() / _key(source, tokenizer)
+        corpus = _open_or_build(folder, source, tokenizer)
+    report_skipped(source, corpus)
+    return corpus
+
+
+def report_skipped(source: Source, corpus: Corpus) -> None:
+    for reason, count in corpus.manifest["skipped"].items():
+        logger.warning(f"{source.name}: skipped {count:,} {reason}.")
+
+
+def _key(source: Source, tokenizer: Tokenizer) -> str:
+    origin: list[object] = [source.dataset] if source.kind == "hub" else []
+    if source.kind == "builtin":
+        origin.append(sys.version)
+    for path in source.files:
+        with reading(path):
+            status = path.stat()
+        # The change time shows an edit that kept both the size and the modification time.
+        origin.append([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    settings = [source.text_column, source.max_tokens]
+    if source.kind in ("hub", "saved"):
+        settings += [source.subset, source.split]
+    parts = [VERSION, origin, settings, tokenizer.identity(chat=True)]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def _open_or_build(folder: Path, source: Source, tokenizer: Tokenizer) -> Corpus:
+    with contextlib.suppress(DataError):  # missing or damaged
+        return open_folder(folder)
+    with locked(folder, "Set data.cache_folder to another place."):
+        with contextlib.suppress(DataError):  # another process may have built it meanwhile
+            return open_folder(folder)
+        return build(folder, source, tokenizer)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, advice: str) -> Iterator[None]:
+    """Be the only writer of `folder`, however long that takes. A dead process holds no lock."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder.with_name(f".{folder.name}.lock"))
+        try:
+            lock.acquire(timeout=5)
+        except filelock.Timeout:
+            logger.info(f"Waiting for another process to finish tokenising into {folder}.")
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+    except OSError as error:
+        raise DataError(f"{folder} cannot be written: {error.strerror}. {advice}") from None
+
+
+def build(folder: Path, source: Source, tokenizer: Tokenizer, portable: bool = False) -> Corpus:
+    """Replace `folder` with the source's tokens, and the tokenizer if `portable`. Hold `locked`."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        skipped: Counter[str] = Counter()
+        with contextlib.closing(_blocks(source, tokenizer, skipped)) as blocks:
+            manifest = write_arrays(partial, blocks, tokenizer.vocab_size, source.max_tokens)
+        if not manifest["tokens"]:
+            reasons = [f" Skipped {count:,} {reason}." for reason, count in skipped.items()]
+            within = " within data.max_tokens" if manifest["cut_short"] else ""
+            raise DataError(f"{source} is empty: it gives no tokens{within}.{''.join(reasons)}")
+        manifest |= {
+            "source": source.dataset,
+            "skipped": dict(skipped),
+            "tokenizer": tokenizer.identity(manifest["chat"]),
+            "tokenizer_name": tokenizer.name,
+        }
+        if portable:
+            tokenizer.save(partial)
+        (partial / MANIFEST).write_text(json.dumps(manifest, indent=2))
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return open_folder(folder)
+
+
+def _blocks(
+    source: Source, tokenizer: Tokenizer, skipped: Counter[str]
+) -> Generator[Corpus, None, None]:
+    # The bar counts what has a known end: the bytes of whole files, or else tokens.
+    in_bytes = source.kind == "files" and source.max_tokens is None
+    with tqdm(
+        desc=f"Tokenising {source.name}",
+        total=sum(path.stat().st_size for path in source.files) if in_bytes else source.max_tokens,
+        unit="B" if in_bytes else " tokens",
+        unit_scale=True,
+        delay=1,
+        mininterval=0.2 if sys.stderr.isatty() else 10,
+    ) as bar:
+        documents = read_documents(source, skipped, bar.update if in_bytes else lambda _: None)
+        for block in encode(documents, tokenizer, source.max_tokens, skipped):
+            bar.update(0 if in_bytes else len(block.tokens))
+            yield block

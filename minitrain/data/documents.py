@@ -1,0 +1,178 @@
+"""Read a source as documents: texts or conversations."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+from minitrain.data.formats import (
+    ROW_READERS,
+    Progress,
+    Rows,
+    dataset_rows,
+    format_of,
+    reading,
+    text_blocks,
+)
+from minitrain.data.sources import Source
+from minitrain.data.template import Message
+from minitrain.errors import DataError, listed
+
+
+class Text(NamedTuple):
+    place: str
+    blocks: Iterable[str]
+
+
+class Conversation(NamedTuple):
+    place: str
+    prompt: list[Message]
+    """Messages that are never trained, whoever says them."""
+    rest: list[Message]
+    tools: Any = None
+    is_pair: bool = False
+    """Two strings, which make sense without a template too."""
+
+
+Document = Text | Conversation
+
+
+def read_documents(source: Source, skipped: Counter[str], progress: Progress) -> Iterator[Document]:
+    """The documents of a source. What is passed over is counted in `skipped`, by reason."""
+    if source.kind == "builtin":
+        from pydoc_data.topics import topics
+
+        yield from (Text("builtin", [text]) for text in sorted(set(topics.values())))
+    elif source.kind != "files":
+        yield from _from_rows(_dataset(source), source.text_column, skipped)
+    else:
+        for path in source.files:
+            if read := ROW_READERS.get(format_of(path)):
+                yield from _from_rows(read(path, progress), source.text_column, skipped)
+            elif first := next(blocks := text_blocks(path, progress), ""):
+                yield Text(str(path), chain([first], blocks))
+            else:
+                skipped["empty files"] += 1
+
+
+def _dataset(source: Source) -> Rows:
+    import datasets
+
+    if source.kind == "hub":
+        what = f"{source} is no file or folder here, and as a hub dataset it"
+    else:
+        what = str(source)
+    with reading(what):
+        if source.kind == "hub":
+            dataset = datasets.load_dataset(source.dataset, source.subset, streaming=True)
+        else:
+            dataset = datasets.load_from_disk(str(source.path))
+        if isinstance(dataset, dict):
+            dataset = dataset[source.choose_split([str(split) for split in dataset])]
+        yield from dataset_rows(dataset, source.dataset)
+
+
+def _from_rows(rows: Rows, column: str | None, skipped: Counter[str]) -> Iterator[Document]:
+    for place, row in rows:
+        if document := _document(place, row, column):
+            yield document
+        else:
+            skipped["empty rows"] += 1
+
+
+def _document(place: str, row: Any, column: str | None) -> Document | None:
+    if isinstance(row, str) or not row:
+        return _text(place, row or "")
+    if not isinstance(row, dict):
+        raise DataError(f"{place} is {row!r:.60}, where an object with a text should be.")
+    if column is None and "text" not in row:
+        if "messages" in row:
+            return _conversation(place, row, "messages")
+        if "prompt" in row and "completion" in row:
+            return _pair(place, row)
+    name = column or "text"
+    if name not in row:
+        if all(map(_is_empty, row.values())):
+            return None
+        raise DataError(
+            f'{place} has no column "{name}". It has {listed(map(json.dumps, row), limit=30)}. '
+            "Choose one with data.text_column. A chat has messages, or prompt and completion."
+        )
+    if name == "messages" or isinstance(row[name], list):
+        return _conversation(place, row, name)
+    if not isinstance(row[name], str | None):
+        raise DataError(f'{place}: "{name}" is {row[name]!r:.60}, which is not a string.')
+    return _text(place, row[name] or "")
+
+
+def _text(place: str, text: str) -> Text | None:
+    if _is_empty(text):
+        return None
+    check_unicode(place, text)
+    return Text(place, [text.replace("\r\n", "\n")])
+
+
+def _conversation(place: str, row: dict[str, Any], column: str) -> Conversation | None:
+    if _is_empty(row[column]):
+        return None
+    return Conversation(place, [], _messages(place, row, column), _tools(place, row))
+
+
+def _pair(place: str, row: dict[str, Any]) -> Conversation | None:
+    if _is_empty(row["completion"]):
+        return None
+    columns = {"prompt": "user", "completion": "assistant"}
+    prompt, completion = (
+        [{"role": role, "content": row[column] or ""}]
+        if isinstance(row[column], str | None)
+        else _messages(place, row, column)
+        for column, role in columns.items()
+    )
+    is_pair = all(isinstance(row[column], str | None) for column in columns)
+    return Conversation(place, prompt, completion, _tools(place, row), is_pair)
+
+
+def _messages(place: str, row: dict[str, Any], column: str) -> list[Message]:
+    messages = _nested(place, row, column)
+    for message in messages if isinstance(messages, list) else [None]:
+        if not (
+            isinstance(message, dict)
+            and isinstance(message.get("role"), str)
+            and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
+        ):
+            raise DataError(
+                f'{place}: "{column}" must be a list of objects with "role" and "content", '
+                f"but it holds {message or messages!r:.80}."
+            )
+    # Parquet and Arrow give every message the keys of all the others, set to null.
+    return [
+        {"content": None} | {key: value for key, value in message.items() if value is not None}
+        for message in messages
+    ]
+
+
+def _tools(place: str, row: dict[str, Any]) -> Any:
+    return None if _is_empty(row.get("tools")) else _nested(place, row, "tools")
+
+
+def _nested(place: str, row: dict[str, Any], column: str) -> Any:
+    """A cell that holds a list, which CSV can store only as JSON."""
+    try:
+        return json.loads(row[column]) if isinstance(row[column], str) else row[column]
+    except json.JSONDecodeError as error:
+        raise DataError(f'{place}: "{column}" is neither a list nor JSON: {error.msg}.') from None
+
+
+def _is_empty(value: Any) -> bool:
+    return value in (None, "", []) or (isinstance(value, str) and value.isspace())
+
+
+def check_unicode(place: str, text: str) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DataError(
+            f"{place} holds {text[error.start]!r}, which is half a character."
+        ) from None

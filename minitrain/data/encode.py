@@ -1,0 +1,162 @@
+"""Tokenise documents in batches, on all cores and in bounded memory."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minitrain.data.corpus import Corpus
+from minitrain.data.documents import Conversation, Document, Text, check_unicode
+from minitrain.data.template import Span
+from minitrain.data.tokenizer import Tokenizer
+from minitrain.errors import DataError
+
+# Sizes in characters.
+BATCH = 1 << 20
+PIECE = 1 << 13
+CONTEXT = 32
+WORD_END = re.compile(r"(?<=\w)\W")
+
+
+class Piece(NamedTuple):
+    """Part of a text. Its first `overlap` tokens repeat the end of the piece before it."""
+
+    text: str
+    overlap: int
+    is_first: bool
+    is_last: bool
+
+
+class Chat(NamedTuple):
+    text: str
+    answers: list[Span]
+    is_bare: bool
+    """No template wrote it, so it still lacks the begin and end tokens."""
+
+
+def encode(
+    documents: Iterator[Document], tokenizer: Tokenizer, limit: int | None, skipped: Counter[str]
+) -> Iterator[Corpus]:
+    """The tokens of the documents, a block at a time. `limit` keeps the reading ahead short."""
+    if (first := next(documents, None)) is None:
+        return
+    alike = _all_like(first, documents)
+    work: Callable[[list[Any], Tokenizer], Corpus]
+    items: Iterator[Piece | Chat]
+    if isinstance(first, Text):
+        work, items = _encode_pieces, (part for text in alike for part in _pieces(text, tokenizer))
+    else:
+        work, items = _encode_chats, _chats(alike, tokenizer, skipped)
+    # With two batches under way, the cores have work while Python reads and unpacks.
+    with ThreadPoolExecutor(2) as threads:
+        running: deque[Future[Corpus]] = deque()
+        for batch in _batches(items, min(BATCH, limit or BATCH)):
+            running.append(threads.submit(work, batch, tokenizer))
+            if len(running) > (2 if limit is None or limit > BATCH else 0):
+                yield running.popleft().result()
+        yield from (block.result() for block in running)
+
+
+def _all_like(first: Document, rest: Iterator[Document]) -> Iterator[Any]:
+    for document in chain([first], rest):
+        if type(document) is not type(first):
+            raise DataError(
+                f"Of {first.place} and {document.place}, one is text and the other a chat. "
+                "Keep them in separate files, and mix those with data.sources."
+            )
+        yield document
+
+
+def _batches(items: Iterable[Piece | Chat], size: int) -> Iterator[list[Piece | Chat]]:
+    batch, characters = [], 0
+    for item in items:
+        batch.append(item)
+        characters += len(item.text)
+        if characters >= size:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _pieces(document: Text, tokenizer: Tokenizer) -> Iterator[Piece]:
+    """Cut a long text so that its pieces give the tokens of the whole.
+
+    Each piece begins with the end of the one before, so that a tokenizer which treats the start
+    of a text specially, by adding a space for instance, does that to tokens which are dropped.
+    """
+    text, overlap, is_first = "", 0, True
+    for block in document.blocks:
+        text, begin = text + block, 0
+        while len(text) - begin > 2 * PIECE:
+            cut, next_overlap = _find_cut(text, begin + PIECE, tokenizer)
+            yield Piece(text[begin:cut], overlap, is_first, False)
+            begin, overlap, is_first = cut - CONTEXT, next_overlap, False
+        text = text[begin:]
+    yield Piece(text, overlap, is_first, True)
+
+
+def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int]:
+    """A place after `start` that no token spans, and the token count of the context before it."""
+    stop = start + PIECE - CONTEXT
+    word_ends = (match.start() for match in WORD_END.finditer(text, start, stop))
+    for cut in chain(word_ends, range(start, stop)):
+        before = tokenizer.encode_text(text[cut - CONTEXT : cut])
+        around = tokenizer.encode_text(text[cut - CONTEXT : cut + CONTEXT])
+        if around[: len(before)] == before:
+            break
+    return cut, len(before)
+
+
+def _encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> Corpus:
+    tokens: list[int] = []
+    starts = []
+    for piece, ids in zip(pieces, tokenizer.encode_texts([piece.text for piece in pieces])):
+        if piece.is_first:
+            starts.append(len(tokens))
+            tokens += tokenizer.document_start
+        tokens += ids[piece.overlap :] if piece.overlap else ids
+        if piece.is_last:
+            tokens += tokenizer.document_end
+    return Corpus(np.array(tokens, np.uint32), np.array(starts, np.int64))
+
+
+def _chats(
+    conversations: Iterable[Conversation], tokenizer: Tokenizer, skipped: Counter[str]
+) -> Iterator[Chat]:
+    for place, prompt, rest, tools, is_pair in conversations:
+        if not any(message["role"] == "assistant" for message in rest):
+            skipped['conversations with no "assistant" message'] += 1
+            continue
+        if is_bare := is_pair and not tokenizer.has_template:
+            text = prompt[0]["content"] + rest[0]["content"]
+            answers = [(len(prompt[0]["content"]), len(text))]
+        else:
+            try:
+                text, answers = tokenizer.template.render_with_answers(prompt + rest, tools)
+            except DataError as error:
+                raise DataError(f"{place}: {error}") from None
+            del answers[: sum(message["role"] == "assistant" for message in prompt)]
+        check_unicode(place, text)
+        yield Chat(text, answers, is_bare)
+
+
+def _encode_chats(chats: list[Chat], tokenizer: Tokenizer) -> Corpus:
+    tokens: list[int] = []
+    trained: list[bool] = []
+    starts = []
+    for chat, encoding in zip(chats, tokenizer.encode_rendered([chat.text for chat in chats])):
+        before = tokenizer.document_start if chat.is_bare else []
+        after = tokenizer.document_end if chat.is_bare else []
+        begins, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        in_answer = np.zeros(len(begins), bool)
+        for begin, end in chat.answers:
+            in_answer |= (ends > begin) & (begins < end)
+        starts.append(len(tokens))
+        tokens += before + encoding.ids + after
+        trained += [False] * len(before) + in_answer.tolist() + [True] * len(after)
+    return Corpus(np.array(tokens, np.uint32), np.array(starts, np.int64), np.array(trained))

@@ -1,0 +1,152 @@
+"""From a config to its tokenizer and its data, with every check that start-up can make."""
+
+import logging
+import math
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from minitrain import hub
+from minitrain.config import Config
+from minitrain.data.cache import open_corpus
+from minitrain.data.corpus import MANIFEST, Corpus
+from minitrain.data.order import Mixture
+from minitrain.data.samples import ChatSamples, Samples, TextSamples
+from minitrain.data.sources import Source, locate, training_sources, validation_source
+from minitrain.data.stream import TrainingData
+from minitrain.data.tokenizer import FILES, Tokenizer
+from minitrain.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+LARGE_STREAM = 100_000_000
+
+
+def load_tokenizer(config: Config) -> Tokenizer:
+    """The configured tokenizer, else the model's, else a prepared source's, else bytes."""
+    assets, pretrained = config.model.hf_assets_path, config.model.from_pretrained
+    candidates = {"model.hf_assets_path": assets, "model.from_pretrained": pretrained}
+    for key, name in candidates.items():
+        if name and ((folder := hub.local_folder(name, FILES, key)) / "tokenizer.json").exists():
+            tokenizer = Tokenizer.from_folder(folder)
+            tokenizer.name = name
+            return tokenizer
+        if assets:
+            raise DataError(f'model.hf_assets_path = "{assets}" has no tokenizer.json.')
+    for source in training_sources(config):
+        if (source.path / MANIFEST).is_file():
+            return Tokenizer.from_folder(source.path)
+    return Tokenizer.of_bytes()
+
+
+def load_data(
+    config: Config,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    global_batch_size: int,
+    recorded: dict[str, Any] | None = None,
+) -> TrainingData:
+    """The run's data. `recorded` is the `record` in the checkpoint that the run resumes from."""
+    sources = [locate(source) for source in training_sources(config)]
+    separate = [locate(source) for source in filter(None, [validation_source(config)])]
+    tokenises = any(source.kind != "npy" for source in sources + separate)
+    if tokenises and tokenizer.vocab_size > vocab_size:
+        raise DataError(
+            f"The tokenizer ({tokenizer.name}) has {tokenizer.vocab_size} tokens, but the model's "
+            f"vocabulary has {vocab_size}. Set model.overrides.vocab_size to "
+            f"{tokenizer.vocab_size} or more, or use the model's own tokenizer."
+        )
+    if not all(math.isfinite(source.weight) for source in sources):
+        raise DataError("The weights in data.sources must be finite.")
+
+    mixture = Mixture([source.weight for source in sources])
+    needed_rows = mixture.counts(config.training.steps * global_batch_size)
+    training_share = 1 - Fraction(str(config.validation.fraction))
+    hub_limits: dict[str, int] = {}
+    training, validation = [], []
+    for source, name, rows in zip(sources, _distinct_names(sources), needed_rows):
+        needed = math.ceil((max(1, rows) * config.training.seq_len + 1) / training_share)
+        if streams := source.kind == "hub" and source.max_tokens is None:
+            hub_limits[name] = (recorded or {}).get("hub_limits", {}).get(name, needed)
+            source = _limit_stream(source, hub_limits[name])
+        corpus = open_corpus(source, tokenizer, config.data.cache_folder)
+        if streams and hub_limits[name] < needed and corpus.manifest["cut_short"]:
+            logger.warning(
+                f"{name}: the run needs {needed:,} tokens but keeps to the checkpoint's "
+                f"{hub_limits[name]:,}, so that the order stays the same. Data will repeat."
+            )
+        end = corpus.cut(source.max_tokens)
+        split = corpus.cut(int(end * training_share))
+        training.append(_samples(config, source, name, corpus, 0, split, is_training=True))
+        if config.validation.enable and config.validation.fraction:
+            validation.append(_samples(config, source, f"the end of {name}", corpus, split, end))
+    for source in separate:
+        if source.kind == "hub" and config.validation.steps > 0:
+            rows = config.validation.steps * global_batch_size
+            source = _limit_stream(source, rows * config.training.seq_len + 1)
+        corpus = open_corpus(source, tokenizer, config.data.cache_folder)
+        validation.append(_samples(config, source, source.name, corpus, 0, len(corpus.tokens)))
+    for samples in validation:
+        samples.digest(vocab_size)  # for its check of the token ids
+
+    is_configured = bool(config.model.hf_assets_path) or tokenizer.name != "bytes"
+    used = tokenizer if tokenises or is_configured else None
+    return TrainingData(config, used, vocab_size, mixture, training, validation, hub_limits)
+
+
+def _distinct_names(sources: list[Source]) -> list[str]:
+    names = [source.name for source in sources]
+    return [
+        f"{name}[{number}]" if names.count(name) > 1 else name for number, name in enumerate(names)
+    ]
+
+
+def _limit_stream(source: Source, tokens: int) -> Source:
+    advice = " Run `minitrain prepare` first, so that no GPU waits." * (tokens >= LARGE_STREAM)
+    logger.info(f"{source.name}: using up to {tokens:,} tokens from the hub.{advice}")
+    return replace(source, max_tokens=tokens)
+
+
+def _samples(
+    config: Config,
+    source: Source,
+    name: str,
+    corpus: Corpus,
+    begin: int,
+    end: int,
+    is_training: bool = False,
+) -> Samples:
+    seq_len, masked = config.training.seq_len, config.data.document_masks
+    what = str(source)
+    if fraction := config.validation.fraction:
+        part = "training" if is_training else "held-out"
+        what = f"With validation.fraction = {fraction}, the {part} part of {source}"
+    if corpus.trained is not None:
+        return _checked_chats(ChatSamples(name, corpus, begin, end, seq_len), what)
+    if is_training and end - begin <= seq_len:
+        raise DataError(
+            f"{what} has {end - begin:,} tokens, too few for one sample: training.seq_len = "
+            f"{seq_len} needs {seq_len + 1}. Give it more data, or lower training.seq_len."
+        )
+    if end - begin < 2:
+        raise DataError(f"{what} has {end - begin} tokens, too few to validate on.")
+    if is_training:
+        end -= (end - begin - 1) % seq_len  # only whole samples are trained
+        if masked and source.kind == "npy":
+            logger.warning(f"{name}: a .npy file marks no documents, so it is masked as one.")
+    return TextSamples(name, corpus, begin, end, seq_len, masked)
+
+
+def _checked_chats(chats: ChatSamples, what: str) -> ChatSamples:
+    lengths = chats.all_lengths
+    if not len(lengths):
+        raise DataError(f"{what} has no conversation.")
+    if chats.too_long:
+        message = (
+            f"{chats.too_long:,} of {len(lengths):,} conversations are too long for "
+            f"training.seq_len = {chats.seq_len}. The longest needs {lengths.max() - 1}."
+        )
+        if not chats.count:
+            raise DataError(f"{what} has nothing that fits a row: {message}")
+        logger.warning(f"{chats.name}: {message} They are left out.")
+    return chats

@@ -1,0 +1,162 @@
+"""Cut a stretch of a corpus into rows of `seq_len` tokens, and stack rows into a batch."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from minitrain.data.corpus import Corpus
+from minitrain.errors import DataError
+
+Batch = dict[str, Any]
+NO_LABEL = -100
+
+# Start-up reads at most this many blocks of a source, evenly spread, however large it is.
+SCAN_BLOCKS, SCAN_BLOCK = 1 << 10, 1 << 18
+
+
+class Row(NamedTuple):
+    tokens: np.ndarray
+    """Up to `seq_len + 1`: the last one can only be a label."""
+    starts: Sequence[int] | np.ndarray = ()
+    """Where the documents begin that must not see what comes before them."""
+    trained: np.ndarray | None = None
+
+
+class Samples:
+    """The rows made from `corpus.tokens[begin:end]`."""
+
+    count: int
+    masked: bool
+
+    def __init__(self, name: str, corpus: Corpus, begin: int, end: int, seq_len: int) -> None:
+        self.name, self.corpus = name, corpus
+        self.begin, self.end, self.seq_len = begin, end, seq_len
+
+    def row(self, index: int) -> Row:
+        raise NotImplementedError
+
+    def digest(self, vocab_size: int) -> str:
+        """A digest of the rows. Token ids are checked against the vocabulary on the way."""
+        raise NotImplementedError
+
+
+class TextSamples(Samples):
+    """Sample `i` is `tokens[i*seq_len : (i+1)*seq_len + 1]`, and the last one may be short."""
+
+    def __init__(
+        self, name: str, corpus: Corpus, begin: int, end: int, seq_len: int, masked: bool
+    ) -> None:
+        super().__init__(name, corpus, begin, end, seq_len)
+        self.masked = masked
+        self.count = len(range(begin, end - 1, seq_len))
+
+    def row(self, index: int) -> Row:
+        begin = self.begin + index * self.seq_len
+        end = min(begin + self.seq_len + 1, self.end)
+        return Row(self.corpus.tokens[begin:end], self._starts(begin, end) - begin)
+
+    def digest(self, vocab_size: int) -> str:
+        digest = xxhash.xxh3_128(str(self.end - self.begin).encode())
+        for begin, end in _scanned(self.begin, self.end):
+            tokens = self.corpus.tokens[begin:end]
+            check_ids(tokens, vocab_size, self.name)
+            digest.update(tokens.astype("<u4").data)
+            digest.update((self._starts(max(begin - 1, self.begin), end) - self.begin).data)
+        if self.end - self.begin > SCAN_BLOCKS * SCAN_BLOCK:
+            digest.update(self.corpus.manifest.get("digests", {}).get("tokens", "").encode())
+        return digest.hexdigest()
+
+    def _starts(self, begin: int, end: int) -> np.ndarray:
+        first, last = self.corpus.starts.searchsorted([begin + 1, end]) if self.masked else (0, 0)
+        return self.corpus.starts[first:last]
+
+
+class ChatSamples(Samples):
+    """Whole conversations in their order, as many to a row as fit."""
+
+    masked = True
+
+    def __init__(self, name: str, corpus: Corpus, begin: int, end: int, seq_len: int) -> None:
+        super().__init__(name, corpus, begin, end, seq_len)
+        first, last = corpus.starts.searchsorted([begin, end])
+        starts = corpus.starts[first:last]
+        self.all_lengths = np.diff(starts, append=end) if len(starts) else starts
+        fits = self.all_lengths <= seq_len + 1
+        self.too_long = int((~fits).sum())
+        self._starts, self._lengths = starts[fits], self.all_lengths[fits]
+        offsets = np.cumsum([0, *self._lengths])
+        next_row = offsets.searchsorted(offsets + seq_len + 1, "right") - 1
+        self._bounds = [0]
+        while self._bounds[-1] < len(self._starts):
+            self._bounds.append(int(next_row[self._bounds[-1]]))
+        self.count = len(self._bounds) - 1
+
+    def row(self, index: int) -> Row:
+        assert self.corpus.trained is not None
+        chosen = slice(self._bounds[index], self._bounds[index + 1])
+        lengths = self._lengths[chosen]
+        spans = [slice(at, at + length) for at, length in zip(self._starts[chosen], lengths)]
+        return Row(
+            np.concatenate([self.corpus.tokens[span] for span in spans]),
+            np.cumsum(lengths[:-1]),
+            np.concatenate([self.corpus.trained[span] for span in spans]),
+        )
+
+    def digest(self, vocab_size: int) -> str:
+        digest = xxhash.xxh3_128(self._lengths.tobytes())
+        scanned = SCAN_BLOCKS * SCAN_BLOCK // 16 // self.seq_len  # rows are dearer than blocks
+        step = self.count // max(1, scanned) + 1
+        for tokens, _, trained in map(self.row, range(0, self.count, step)):
+            digest.update(tokens.astype("<u4").data)
+            digest.update(np.asarray(trained).tobytes())
+        if step > 1:
+            digest.update(str(self.corpus.manifest["digests"]).encode())
+        return digest.hexdigest()
+
+
+def _scanned(begin: int, end: int) -> Iterator[tuple[int, int]]:
+    blocks = range(begin, end, SCAN_BLOCK)
+    count = min(len(blocks), SCAN_BLOCKS)
+    for number in range(count):
+        start = blocks[number * (len(blocks) - 1) // max(1, count - 1)]
+        yield start, min(start + SCAN_BLOCK, end)
+
+
+def check_ids(tokens: np.ndarray, vocab_size: int, name: str) -> None:
+    if (lowest := int(tokens.min())) < 0:
+        raise DataError(f"{name} holds the token id {lowest}. An id cannot be negative.")
+    if (highest := int(tokens.max())) >= vocab_size:
+        raise DataError(
+            f"{name} holds the token id {highest}, but the model's vocabulary has {vocab_size} "
+            f"tokens. Use its tokenizer, or set model.overrides.vocab_size to {highest + 1} or more."
+        )
+
+
+def stack(chosen: list[tuple[Samples, int]], seq_len: int, vocab_size: int, masked: bool) -> Batch:
+    """The batch of these samples, each given by its source and its index."""
+    input_ids = np.zeros((len(chosen), seq_len), np.int64)
+    labels = np.full_like(input_ids, NO_LABEL)
+    is_token = np.zeros_like(input_ids, bool)
+    is_start = np.zeros((len(chosen), seq_len + 2), bool)
+    names = [f"{samples.name}#{index}" for samples, index in chosen]
+    for row, (samples, index) in enumerate(chosen):
+        tokens, starts, trained = samples.row(index)
+        check_ids(tokens, vocab_size, names[row])
+        length, last = min(len(tokens), seq_len), len(tokens) - 1
+        input_ids[row, :length], is_token[row, :length] = tokens[:length], True
+        labels[row, :last] = tokens[1:]
+        if trained is not None:
+            labels[row, :last][~trained[1:]] = NO_LABEL
+        is_start[row, starts] = True
+        is_start[row, len(tokens)] = True  # padding is a document of its own
+    arrays = {"input_ids": input_ids, "labels": labels}
+    if masked:
+        labels[is_start[:, 1:-1]] = NO_LABEL
+        places = np.arange(seq_len)
+        arrays["positions"] = places - np.maximum.accumulate(is_start[:, :-2] * places, axis=1)
+    if not is_token.all():
+        arrays["is_token"] = is_token
+    return {key: torch.from_numpy(array) for key, array in arrays.items()} | {"samples": names}

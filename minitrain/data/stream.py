@@ -1,0 +1,101 @@
+"""The run's endless order of training rows, and its validation rows."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+
+from minitrain.config import Config
+from minitrain.data.order import Mixture, shuffled
+from minitrain.data.samples import Batch, ChatSamples, Samples, stack
+from minitrain.data.tokenizer import Tokenizer
+
+
+class TrainingData:
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        mixture: Mixture,
+        training: list[Samples],
+        validation: list[Samples],
+        hub_limits: dict[str, int],
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._vocab_size, self._seq_len = vocab_size, config.training.seq_len
+        self._mixture, self._training, self._validation = mixture, training, validation
+        self._validation_steps = config.validation.steps
+        shuffles = config.data.shuffle and any(samples.count > 1 for samples in training)
+        self._seed = config.training.seed if shuffles else None
+
+        decisive = {
+            "content": [samples.digest(vocab_size) for samples in training],
+            "samples": [samples.count for samples in training],
+            "weights": [str(share) for share in mixture.shares],
+            "seq_len": self._seq_len,
+            "shuffle": shuffles,
+            "seed": self._seed,
+        }
+        self.record: dict[str, Any] = decisive | {
+            "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(decisive).encode()),
+            "document_masks": any(samples.masked for samples in training),
+            "validation_fraction": config.validation.fraction,
+            "hub_limits": hub_limits,
+        }
+        """What a checkpoint keeps. Two runs see the same rows if their fingerprints are equal."""
+
+    def batch(self, position: int, rows: int) -> Batch:
+        """The rows from `position` on, in the global order."""
+        chosen = []
+        for source, turn in map(self._mixture.locate, range(position, position + rows)):
+            samples = self._training[source]
+            epoch, index = divmod(turn, samples.count)
+            if self._seed is not None:
+                index = shuffled(index, samples.count, f"{self._seed}/{source}/{epoch}")
+            chosen.append((samples, index))
+        return self._stack(chosen, self._training)
+
+    def validation_batches(self, rows: int) -> Iterator[Batch]:
+        """Every validation label once, or the first `validation.steps` batches of them."""
+        if not self._validation:
+            return
+        # Weighted by its rows, each source comes exactly once, and a short pass sees them all.
+        counts = [samples.count for samples in self._validation]
+        order, total = Mixture(counts), sum(counts)
+        if self._validation_steps > 0:
+            total = min(total, self._validation_steps * rows)
+        for position in range(0, total, rows):
+            located = map(order.locate, range(position, min(position + rows, total)))
+            chosen = [(self._validation[source], index) for source, index in located]
+            yield self._stack(chosen, self._validation)
+
+    def progress(self, position: int) -> dict[str, tuple[int, float]]:
+        """Each source's tokens, padding included, and epochs in the first `position` rows."""
+        return {
+            samples.name: (rows * self._seq_len, rows / samples.count)
+            for samples, rows in zip(self._training, self._mixture.counts(position))
+        }
+
+    def describe(self) -> list[str]:
+        """A line for each source, for the start-up summary."""
+        lines = [_describe(samples) for samples in self._training]
+        if len(lines) > 1:
+            shares = map(float, self._mixture.shares)
+            lines = [f"{line}, {share:.1%} of the mixture" for line, share in zip(lines, shares)]
+        lines += [f"validation on {_describe(samples)}" for samples in self._validation]
+        if self.tokenizer:
+            lines.append(f"tokenizer: {self.tokenizer.name}, {self.tokenizer.vocab_size:,} tokens")
+        return lines
+
+    def _stack(self, chosen: list[tuple[Samples, int]], sources: list[Samples]) -> Batch:
+        masked = any(samples.masked for samples in sources)
+        return stack(chosen, self._seq_len, self._vocab_size, masked)
+
+
+def _describe(samples: Samples) -> str:
+    line = f"{samples.name}: {samples.end - samples.begin:,} tokens, {samples.count:,} samples"
+    if isinstance(samples, ChatSamples):
+        return f"{line} of {len(samples.all_lengths) - samples.too_long:,} conversations"
+    return f"{line}, documents masked" if samples.masked else line
