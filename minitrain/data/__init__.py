@@ -1,4 +1,4 @@
-"""From a user's files to batches: sources, documents, tokens, the cache, samples and their order."""
+"""From a user's files to batches: sources, documents, tokens, the cache, samples, order."""
 
 from minitrain.data.load import load_data, load_tokenizer
 from minitrain.data.loader import Loader

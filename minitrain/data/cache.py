@@ -24,6 +24,11 @@ from minitrain.errors import DataError
 
 logger = logging.getLogger(__name__)
 
+PREPARED_FILES = {
+    *(MANIFEST, "tokens.bin", "starts.bin", "trained.bin"),
+    *("tokenizer.json", "tokenizer_config.json"),
+}
+
 
 def open_corpus(source: Source, tokenizer: Tokenizer, cache_folder: str | None) -> Corpus:
     """The tokens of a located source, from the cache if they have to be made."""
@@ -41,13 +46,27 @@ def open_corpus(source: Source, tokenizer: Tokenizer, cache_folder: str | None) 
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "minitrain"
         folder = Path(cache_folder or default).expanduser() / _key(source, tokenizer)
         corpus = _open_or_build(folder, source, tokenizer)
-    report_skipped(source, corpus)
+    _report_skipped(source, corpus)
     return corpus
 
 
-def report_skipped(source: Source, corpus: Corpus) -> None:
+def write_prepared(source: Source, tokenizer: Tokenizer, output: Path) -> Corpus:
+    """Tokenise a located source into a folder that can be moved and given as a dataset."""
+    if source.kind in ("npy", "prepared"):
+        raise DataError(f"{source} holds tokens already. Train on it as it is.")
+    folder = output.expanduser().resolve()
+    with _locked(folder, "Give another --output."):
+        names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+        if names and not (MANIFEST in names and names <= PREPARED_FILES):
+            raise DataError(f"{output} holds other files. Give a new or empty folder as --output.")
+        corpus = _build(folder, source, tokenizer, portable=True)
+    _report_skipped(source, corpus)
+    return corpus
+
+
+def _report_skipped(source: Source, corpus: Corpus) -> None:
     for reason, count in corpus.manifest["skipped"].items():
-        logger.warning(f"{source.name}: skipped {count:,} {reason}.")
+        logger.warning(f"{source.name}: skipped {reason}: {count:,}.")
 
 
 def _key(source: Source, tokenizer: Tokenizer) -> str:
@@ -69,14 +88,14 @@ def _key(source: Source, tokenizer: Tokenizer) -> str:
 def _open_or_build(folder: Path, source: Source, tokenizer: Tokenizer) -> Corpus:
     with contextlib.suppress(DataError):  # missing or damaged
         return open_folder(folder)
-    with locked(folder, "Set data.cache_folder to another place."):
+    with _locked(folder, "Set data.cache_folder to another place."):
         with contextlib.suppress(DataError):  # another process may have built it meanwhile
             return open_folder(folder)
-        return build(folder, source, tokenizer)
+        return _build(folder, source, tokenizer)
 
 
 @contextlib.contextmanager
-def locked(folder: Path, advice: str) -> Iterator[None]:
+def _locked(folder: Path, advice: str) -> Iterator[None]:
     """Be the only writer of `folder`, however long that takes. A dead process holds no lock."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -94,8 +113,8 @@ def locked(folder: Path, advice: str) -> Iterator[None]:
         raise DataError(f"{folder} cannot be written: {error.strerror}. {advice}") from None
 
 
-def build(folder: Path, source: Source, tokenizer: Tokenizer, portable: bool = False) -> Corpus:
-    """Replace `folder` with the source's tokens, and the tokenizer if `portable`. Hold `locked`."""
+def _build(folder: Path, source: Source, tokenizer: Tokenizer, portable: bool = False) -> Corpus:
+    """Replace `folder` with the source's tokens, and the tokenizer if `portable`. Hold the lock."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
@@ -104,7 +123,7 @@ def build(folder: Path, source: Source, tokenizer: Tokenizer, portable: bool = F
         with contextlib.closing(_blocks(source, tokenizer, skipped)) as blocks:
             manifest = write_arrays(partial, blocks, tokenizer.vocab_size, source.max_tokens)
         if not manifest["tokens"]:
-            reasons = [f" Skipped {count:,} {reason}." for reason, count in skipped.items()]
+            reasons = [f" Skipped {reason}: {count:,}." for reason, count in skipped.items()]
             within = " within data.max_tokens" if manifest["cut_short"] else ""
             raise DataError(f"{source} is empty: it gives no tokens{within}.{''.join(reasons)}")
         manifest |= {

@@ -113,16 +113,16 @@ def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int]:
 
 
 def _encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> Corpus:
-    tokens: list[int] = []
-    starts = []
+    before = np.array(tokenizer.document_start, np.uint32)
+    after = np.array(tokenizer.document_end, np.uint32)
+    parts, starts, length = [], [], 0
     for piece, ids in zip(pieces, tokenizer.encode_texts([piece.text for piece in pieces])):
         if piece.is_first:
-            starts.append(len(tokens))
-            tokens += tokenizer.document_start
-        tokens += ids[piece.overlap :] if piece.overlap else ids
-        if piece.is_last:
-            tokens += tokenizer.document_end
-    return Corpus(np.array(tokens, np.uint32), np.array(starts, np.int64))
+            starts.append(length)
+        for part in [before] * piece.is_first + [ids[piece.overlap :]] + [after] * piece.is_last:
+            parts.append(part)
+            length += len(part)
+    return Corpus(np.concatenate(parts), np.array(starts, np.int64))
 
 
 def _chats(

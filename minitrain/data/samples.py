@@ -131,7 +131,7 @@ def check_ids(tokens: np.ndarray, vocab_size: int, name: str) -> None:
     if (highest := int(tokens.max())) >= vocab_size:
         raise DataError(
             f"{name} holds the token id {highest}, but the model's vocabulary has {vocab_size} "
-            f"tokens. Use its tokenizer, or set model.overrides.vocab_size to {highest + 1} or more."
+            f"tokens. Use its tokenizer, or raise model.overrides.vocab_size to {highest + 1}."
         )
 
 

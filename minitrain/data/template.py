@@ -4,7 +4,6 @@ import json
 import re
 from datetime import datetime
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, NoReturn
 
 import jinja2.sandbox
@@ -66,7 +65,7 @@ class ChatTemplate:
         question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}
         last = self.render([question, answer]).partition(MARK)[2]
         inner = self.render([question, answer, question]).partition(MARK)[2]
-        shared = commonprefix([inner, last])
+        shared = _shared_start(inner, last)
         return self._through_first_token(shared), self._through_first_token(last)
 
     def _through_first_token(self, text: str) -> str:
@@ -83,7 +82,7 @@ class ChatTemplate:
             swapped = [*messages[:turn], messages[turn] | {"content": MARK}, *messages[turn + 1 :]]
             before, mark, after = self.render(swapped, tools).partition(MARK)
             if mark and start < 0:
-                start = said_until = len(commonprefix([before, text]))
+                start = said_until = len(_shared_start(before, text))
             if mark and text.endswith(after):
                 said_until = max(start, len(text) - len(after))
         if start < 0:
@@ -99,6 +98,11 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise DataError(f"the chat template refused the conversation: {error}") from None
+
+
+def _shared_start(one: str, other: str) -> str:
+    differences = (place for place, (a, b) in enumerate(zip(one, other)) if a != b)
+    return one[: next(differences, len(other))]
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 import xxhash
 
@@ -92,12 +93,12 @@ class Tokenizer:
         """A text's own tokens. The name of a special token is only text here."""
         return self._literal.encode(text, add_special_tokens=False).ids
 
-    def encode_texts(self, texts: list[str]) -> list[Sequence[int]]:
+    def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
         """`encode_text` for many texts, on all cores."""
         if self.is_bytes:
-            return [text.encode() for text in texts]
+            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self._literal.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def encode_rendered(self, texts: list[str]) -> list[tokenizers.Encoding]:
         """The tokens of rendered chats, special ones included, with their places in the text."""

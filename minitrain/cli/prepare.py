@@ -1,0 +1,63 @@
+"""`minitrain prepare`: tokenise a run's data ahead of time."""
+
+import argparse
+from pathlib import Path
+
+from minitrain.config import Config, load_config
+from minitrain.data import load_data, load_tokenizer
+from minitrain.data.cache import write_prepared
+from minitrain.data.sources import locate, training_sources, validation_source
+from minitrain.errors import ConfigError
+
+ANY_VOCABULARY = 1 << 32
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="minitrain prepare",
+        usage="%(prog)s [--config FILE] [--section.key value ...] [--output FOLDER]",
+        description="Tokenise a run's data into the cache, or one source into a folder.",
+        epilog="The config and its overrides are those of `minitrain train`, for example "
+        "--training.dataset corpus.jsonl --model.hf_assets_path my-tokenizer --data.max_tokens N.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="write the tokens and the tokenizer here, for use as training.dataset on any machine",
+    )
+    options, config_arguments = parser.parse_known_args(arguments)
+    config = load_config(config_arguments)
+    if options.output:
+        _write_folder(config, options.output)
+    else:
+        _fill_cache(config)
+
+
+def _write_folder(config: Config, folder: Path) -> None:
+    source, *others = training_sources(config)
+    if others:
+        raise ConfigError(
+            "--output holds one source, and data.sources lists several. "
+            "Prepare each by itself, or leave out --output to fill the cache."
+        )
+    corpus = write_prepared(locate(source), load_tokenizer(config), folder)
+    print(f"Wrote {len(corpus.tokens):,} tokens in {len(corpus.starts):,} documents to {folder}.")
+
+
+def _fill_cache(config: Config) -> None:
+    rows = config.training.global_batch_size
+    if rows == -1:
+        sources = training_sources(config)
+        if config.validation.steps > 0:
+            sources += filter(None, [validation_source(config)])
+        for source in sources:
+            if source.max_tokens is None and locate(source).kind == "hub":
+                raise ConfigError(
+                    f"{source} is streamed as far as the run needs, which depends on the batch. "
+                    "Set training.global_batch_size."
+                )
+        rows = config.training.local_batch_size
+    print(*load_data(config, load_tokenizer(config), ANY_VOCABULARY, rows).describe(), sep="\n")
