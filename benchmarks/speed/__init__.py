@@ -1,0 +1,1 @@
+"""Speed and memory of minitrain beside transformers and torchtitan, on the same work."""

@@ -1,0 +1,119 @@
+"""Measure minitrain beside transformers and torchtitan. Overrides after `--` go to minitrain."""
+
+import argparse
+import itertools
+import json
+import os
+import platform
+import re
+import sys
+import tempfile
+from dataclasses import asdict
+from importlib.metadata import distributions
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.speed.race import race
+from benchmarks.speed.report import table
+from benchmarks.speed.workloads import SIZES, Case, shape
+
+TRAINERS = ("minitrain", "transformers", "torchtitan")
+CONTENDERS = [f"{trainer}-{variant}" for trainer in TRAINERS for variant in ("eager", "compiled")]
+CPU_THREADS = 2
+BATCHES = 64  # in the data file, after which it repeats
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse(cuda: bool) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    add = parser.add_argument
+    add("--workload", nargs="+", choices=list(SIZES), default=list(SIZES))
+    add("--ranks", nargs="+", type=count, default=[1] if cuda else [1, 2])
+    add("--contenders", nargs="+", choices=[*TRAINERS, *CONTENDERS], default=TRAINERS)
+    add("--rounds", type=count, default=3 if cuda else 5)
+    add("--steps", type=count, default=20 if cuda else 1, help="timed steps in a turn")
+    add("--warmup", type=int, default=3 if cuda else 0, help="untimed steps after the first")
+    add("--rows", type=count, help="rows in a step (default: 8 on a CPU, 2 for each GPU)")
+    add("--layers", type=count, help="in place of the workload's depth")
+    add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is fast")
+    add(
+        "--resident",
+        action=argparse.BooleanOptionalAction,
+        default=not cuda,
+        help="keep all contenders in memory (default on a CPU), or start each anew for each turn",
+    )
+    add("--smoke", action="store_true", help="a tiny shape, to see that everything runs")
+    add("--json", type=Path, help="also write every measurement here")
+    add("overrides", nargs="*", help="for example: -- --optimizer.state_dtype float8")
+    args = parser.parse_args()
+    for ranks in args.ranks:
+        if (args.rows or (ranks if cuda else 8)) % ranks:
+            parser.error(f"--rows must be a multiple of the {ranks} ranks")
+        if cuda and ranks > torch.cuda.device_count():
+            parser.error(f"{ranks} ranks need as many GPUs")
+    return args
+
+
+def hardware(cuda: bool) -> tuple[str, bool]:
+    """The device's name, and whether it has instructions for bfloat16."""
+    if cuda:
+        return torch.cuda.get_device_name(), torch.cuda.get_device_capability() >= (8, 0)
+    info = Path("/proc/cpuinfo").read_text() if os.path.exists("/proc/cpuinfo") else ""
+    model = re.search(r"model name\s*: (.*)", info)
+    name = f"{model[1] if model else platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    return name, re.search(r"\b(avx512_|amx_)?bf16\b", info) is not None
+
+
+def main() -> int:
+    cuda = torch.cuda.is_available()
+    device = "cuda" if cuda else "cpu"
+    args = parse(cuda)
+    names = [name for name in CONTENDERS if {name, name.split("-")[0]} & set(args.contenders)]
+    machine, fast_bfloat16 = hardware(cuda)
+    packages = ("torch", *TRAINERS[1:])
+    versions = {
+        found.name: found.version for name in packages for found in distributions(name=name)
+    }
+    print(f"{machine}; {', '.join(map(' '.join, versions.items()))}; {args.rounds} round(s)\n")
+
+    cases, failed = [], False
+    for workload, ranks in itertools.product(args.workload, args.ranks):
+        sizes, seq_len = shape(workload, "smoke" if args.smoke else device)
+        sizes["num_hidden_layers"] = args.layers or sizes["num_hidden_layers"]
+        with tempfile.TemporaryDirectory() as folder:
+            case = Case(
+                workload=workload,
+                sizes=sizes,
+                seq_len=seq_len,
+                rows=args.rows or (2 * ranks if cuda else 8),
+                ranks=ranks,
+                threads=max(1, CPU_THREADS // ranks),
+                device=device,
+                dtype=args.dtype or ("bfloat16" if fast_bfloat16 else "float32"),
+                tokens_file=Path(folder, "tokens.npy"),
+                minitrain_overrides=tuple(args.overrides),
+            )
+            length = BATCHES * case.rows * seq_len + 1
+            ids = np.random.default_rng(0).integers(sizes["vocab_size"], size=length, dtype="int32")
+            np.save(case.tokens_file, ids)
+            results = race(case, names, args.rounds, args.steps, args.warmup, args.resident)
+        print(table(case, results), flush=True)
+        failed |= any(result.error for result in results.values())
+        record = asdict(case) | {"results": {name: asdict(r) for name, r in results.items()}}
+        del record["tokens_file"]
+        cases.append(record)
+        if args.json:  # after each case, so that an interrupted run keeps what it has
+            report = {"machine": machine, "versions": versions, "cases": cases}
+            args.json.write_text(json.dumps(report, indent=2) + "\n")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,59 @@
+"""One rank of one contender: builds its loop, then sleeps on a pipe until it is told to step."""
+
+import importlib
+import math
+import os
+import resource
+import sys
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from benchmarks.speed.workloads import Case
+
+
+def serve(case: Case, name: str, rank: int, folder: Path, pipe: Connection) -> None:
+    """Answers each number of steps with the seconds they took and the peak bytes so far."""
+    with open(folder / f"rank{rank}.log", "w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(
+        dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+        | dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(case.ranks))
+        | dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+        | {"OMP_NUM_THREADS": str(case.threads)}
+    )
+    import torch  # only now, as it reads the environment while it loads
+    import torch.distributed as dist
+
+    cuda = case.device == "cuda"
+    if cuda:
+        torch.cuda.set_device(rank)
+    # Meeting in a file needs no free port, and opens none to the network.
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if cuda else "gloo",
+        init_method=(folder / "store").as_uri(),
+        rank=rank,
+        world_size=case.ranks,
+    )
+    torch.manual_seed(0)
+    trainer, _, variant = name.partition("-")
+    module = importlib.import_module(f"benchmarks.speed.contenders.{trainer}")
+    loop = module.build(case, variant == "compiled")
+    torch.set_num_threads(case.threads)  # a trainer may have helped itself to more
+    if loop.model is not None and case.ranks == 1:
+        count = sum(parameter.numel() for parameter in loop.model.parameters())
+        if not math.isclose(count, case.parameters(), rel_tol=1e-3):
+            raise ValueError(f"built {count:,} parameters instead of {case.parameters():,}")
+
+    while steps := pipe.recv():
+        start = time.perf_counter()
+        for _ in range(steps):
+            loop.step()
+        if cuda:
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+        rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        rss *= 1 if sys.platform == "darwin" else 1024
+        pipe.send((seconds, torch.cuda.max_memory_allocated() if cuda else rss))
