@@ -92,11 +92,13 @@ def _document(place: str, row: Any, column: str | None) -> Document | None:
         if "prompt" in row and "completion" in row:
             return _pair(place, row)
     name = column or "text"
+    if name not in row:  # a spreadsheet's header may say Text or TEXT
+        name = next((other for other in row if other.lower() == name.lower()), name)
     if name not in row:
         if all(map(_is_empty, row.values())):
             return None
         raise DataError(
-            f'{place} has no column "{name}". It has {listed(map(json.dumps, row), limit=30)}. '
+            f'{place} has no column "{name}". It has {listed(map(repr, row), limit=30)}. '
             "Choose one with data.text_column. A chat has messages, or prompt and completion."
         )
     if name == "messages" or isinstance(row[name], list):

@@ -34,8 +34,6 @@ class Piece(NamedTuple):
 class Chat(NamedTuple):
     text: str
     answers: list[Span]
-    is_bare: bool
-    """No template wrote it, so it still lacks the begin and end tokens."""
 
 
 def encode(
@@ -50,13 +48,15 @@ def encode(
     if isinstance(first, Text):
         work, items = _encode_pieces, (part for text in alike for part in _pieces(text, tokenizer))
     else:
-        work, items = _encode_chats, _chats(alike, tokenizer, skipped)
+        work = _encode_chats if tokenizer.has_template else _encode_pairs
+        items = _chats(alike, tokenizer, skipped)
     # With two batches under way, the cores have work while Python reads and unpacks.
+    size, ahead = (limit, 0) if limit and limit < BATCH else (BATCH, 2)
     with ThreadPoolExecutor(2) as threads:
         running: deque[Future[Corpus]] = deque()
-        for batch in _batches(items, min(BATCH, limit or BATCH)):
+        for batch in _batches(items, size):
             running.append(threads.submit(work, batch, tokenizer))
-            if len(running) > (2 if limit is None or limit > BATCH else 0):
+            if len(running) > ahead:
                 yield running.popleft().result()
         yield from (block.result() for block in running)
 
@@ -71,7 +71,7 @@ def _all_like(first: Document, rest: Iterator[Document]) -> Iterator[Any]:
         yield document
 
 
-def _batches(items: Iterable[Piece | Chat], size: int) -> Iterator[list[Piece | Chat]]:
+def _batches(items: Iterable[Piece | Chat], size: int) -> Iterator[list[Any]]:
     batch, characters = [], 0
     for item in items:
         batch.append(item)
@@ -132,7 +132,7 @@ def _chats(
         if not any(message["role"] == "assistant" for message in rest):
             skipped['conversations with no "assistant" message'] += 1
             continue
-        if is_bare := is_pair and not tokenizer.has_template:
+        if is_pair and not tokenizer.has_template:
             text = prompt[0]["content"] + rest[0]["content"]
             answers = [(len(prompt[0]["content"]), len(text))]
         else:
@@ -142,21 +142,33 @@ def _chats(
                 raise DataError(f"{place}: {error}") from None
             del answers[: sum(message["role"] == "assistant" for message in prompt)]
         check_unicode(place, text)
-        yield Chat(text, answers, is_bare)
+        yield Chat(text, answers)
 
 
 def _encode_chats(chats: list[Chat], tokenizer: Tokenizer) -> Corpus:
-    tokens: list[int] = []
-    trained: list[bool] = []
-    starts = []
+    tokens, trained = [], []
     for chat, encoding in zip(chats, tokenizer.encode_rendered([chat.text for chat in chats])):
-        before = tokenizer.document_start if chat.is_bare else []
-        after = tokenizer.document_end if chat.is_bare else []
         begins, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         in_answer = np.zeros(len(begins), bool)
         for begin, end in chat.answers:
             in_answer |= (ends > begin) & (begins < end)
-        starts.append(len(tokens))
-        tokens += before + encoding.ids + after
-        trained += [False] * len(before) + in_answer.tolist() + [True] * len(after)
-    return Corpus(np.array(tokens, np.uint32), np.array(starts, np.int64), np.array(trained))
+        tokens.append(np.array(encoding.ids, np.uint32))
+        trained.append(in_answer)
+    return _joined(tokens, trained)
+
+
+def _encode_pairs(pairs: list[Chat], tokenizer: Tokenizer) -> Corpus:
+    # Apart, so that the prompt has the tokens that it will have when the model is asked.
+    prompts = tokenizer.encode_texts([text[: spans[0][0]] for text, spans in pairs])
+    completions = tokenizer.encode_texts([text[spans[0][0] :] for text, spans in pairs])
+    before, after = tokenizer.document_start, tokenizer.document_end
+    tokens, trained = [], []
+    for prompt, completion in zip(prompts, completions):
+        tokens.append(np.array([*before, *prompt, *completion, *after], np.uint32))
+        trained.append(np.arange(len(tokens[-1])) >= len(before) + len(prompt))
+    return _joined(tokens, trained)
+
+
+def _joined(tokens: list[np.ndarray], trained: list[np.ndarray]) -> Corpus:
+    starts = np.cumsum([0, *map(len, tokens[:-1])])
+    return Corpus(np.concatenate(tokens), starts, np.concatenate(trained))

@@ -9,6 +9,8 @@ import io
 import itertools
 import json
 import lzma
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -30,6 +32,7 @@ def _unzstd(file: IO[bytes]) -> IO[bytes]:
 
 DECOMPRESS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
+    ".gzip": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": _unzstd,
@@ -65,9 +68,8 @@ def text_blocks(path: Path, progress: Progress) -> Iterator[str]:
 
 def dataset_rows(dataset: Any, name: object) -> Rows:
     """The rows of a `datasets.Dataset` or `IterableDataset`."""
-    # Arrow batches are the quickest way out, and decode no image or sound.
-    tables = dataset.with_format("arrow").iter(batch_size=256)
-    rows = itertools.chain.from_iterable(table.to_pylist() for table in tables)
+    batches = dataset.iter(batch_size=256)
+    rows = (dict(zip(batch, cells)) for batch in batches for cells in zip(*batch.values()))
     for number, row in enumerate(rows, 1):
         yield f"{name}, row {number}", row
 
@@ -78,11 +80,23 @@ def _table_rows(path: Path, progress: Progress) -> Rows:
     # Reading a local file should not report a download to the hub.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     builder = "parquet" if format_of(path) == ".parquet" else "arrow"
-    with reading(path):
-        files = glob.escape(str(path.absolute()))
-        stream = datasets.load_dataset(builder, data_files=files, split="train", streaming=True)
-        yield from dataset_rows(stream, path)
+    with reading(path), tempfile.TemporaryDirectory() as scratch:
+        plain = glob.escape(str(_unpacked(path, Path(scratch)).absolute()))
+        stream = datasets.load_dataset(builder, data_files=plain, streaming=True, cache_dir=scratch)
+        yield from dataset_rows(stream["train"], path)
     progress(path.stat().st_size)
+
+
+def _unpacked(path: Path, scratch: Path) -> Path:
+    """A table as a plain file, since its reader jumps about in it."""
+    with path.open("rb") as file:
+        # With pandas, `.parquet.gz` often names a plain file whose columns are compressed.
+        if path.suffix.lower() not in DECOMPRESS or file.read(4) == b"PAR1":
+            return path
+        file.seek(0)
+        with (scratch / path.stem).open("wb") as plain:
+            shutil.copyfileobj(DECOMPRESS[path.suffix.lower()](file), plain)
+    return scratch / path.stem
 
 
 # JSON and CSV bypass `datasets`. Its readers guess types, which rewrites texts such as
@@ -114,18 +128,24 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         place = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        raise DataError(f"{path}, {place} is not valid JSON: {error.msg}.") from None
+        near = text[max(0, error.pos - 20) : error.pos + 20]
+        raise DataError(f"{path}, {place} is not valid JSON, near {near!r}: {error.msg}.") from None
 
 
 def _csv_rows(path: Path, progress: Progress) -> Rows:
     csv.field_size_limit(2**31 - 1)
     with _open(path, progress, newline="") as file:
         lines = (line.replace("\r\n", "\n") for line in file)
-        line, header = next(
-            ((n, text) for n, text in enumerate(lines, 1) if text.strip(",;\t \r\n")), (0, "")
-        )
+        filled = (pair for pair in enumerate(lines, 1) if pair[1].strip(",;\t \r\n"))
+        line, header = next(filled, (0, ""))
+        # The header shows the file's dialect, since its names hold no separator.
         separator = "\t" if format_of(path) == ".tsv" else max(",;\t", key=header.count)
-        reader = csv.reader(itertools.chain([header], lines), delimiter=separator, strict=True)
+        reader = csv.reader(
+            itertools.chain([header], lines),
+            delimiter=separator,
+            skipinitialspace=f"{separator} " in header,
+            strict=True,
+        )
         above = line - 1
         try:
             columns = [name.strip() for name in next(reader)]

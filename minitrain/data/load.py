@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -14,8 +15,8 @@ from minitrain.data.order import Mixture
 from minitrain.data.samples import ChatSamples, Samples, TextSamples
 from minitrain.data.sources import Source, locate, training_sources, validation_source
 from minitrain.data.stream import TrainingData
-from minitrain.data.tokenizer import FILES, Tokenizer
-from minitrain.errors import DataError
+from minitrain.data.tokenizer import BYTES, FILES, Tokenizer
+from minitrain.errors import DataError, MinitrainError
 
 logger = logging.getLogger(__name__)
 
@@ -24,18 +25,28 @@ LARGE_STREAM = 100_000_000
 
 def load_tokenizer(config: Config) -> Tokenizer:
     """The configured tokenizer, else the model's, else a prepared source's, else bytes."""
-    assets, pretrained = config.model.hf_assets_path, config.model.from_pretrained
-    candidates = {"model.hf_assets_path": assets, "model.from_pretrained": pretrained}
-    for key, name in candidates.items():
-        if name and ((folder := hub.local_folder(name, FILES, key)) / "tokenizer.json").exists():
-            tokenizer = Tokenizer.from_folder(folder)
-            tokenizer.name = name
-            return tokenizer
+    try:
+        return _find_tokenizer(config)
+    except MinitrainError as error:
+        sources = filter(None, [*training_sources(config), validation_source(config)])
+        if any(locate(source).kind != "npy" for source in sources):
+            raise
+        logger.warning(f"{error} Going on without a tokenizer, since .npy tokens need none.")
+        return Tokenizer.of_bytes()
+
+
+def _find_tokenizer(config: Config) -> Tokenizer:
+    assets = config.model.hf_assets_path
+    if name := assets or config.model.from_pretrained:
+        key = "model.hf_assets_path" if assets else "model.from_pretrained"
+        folder = hub.local_folder(name, FILES, key)
+        if (folder / "tokenizer.json").exists():
+            return Tokenizer.from_folder(folder, name)
         if assets:
-            raise DataError(f'model.hf_assets_path = "{assets}" has no tokenizer.json.')
+            raise DataError(f'{key} = "{assets}" has no tokenizer.json.')
     for source in training_sources(config):
-        if (source.path / MANIFEST).is_file():
-            return Tokenizer.from_folder(source.path)
+        if os.path.isfile(prepared := os.path.expanduser(f"{source.dataset}/{MANIFEST}")):
+            return Tokenizer.from_folder(os.path.dirname(prepared))
     return Tokenizer.of_bytes()
 
 
@@ -89,8 +100,7 @@ def load_data(
     for samples in validation:
         samples.digest(vocab_size)  # for its check of the token ids
 
-    is_configured = bool(config.model.hf_assets_path) or tokenizer.name != "bytes"
-    used = tokenizer if tokenises or is_configured else None
+    used = tokenizer if tokenises or tokenizer.name != BYTES else None
     return TrainingData(config, used, vocab_size, mixture, training, validation, hub_limits)
 
 

@@ -87,7 +87,7 @@ class ChatSamples(Samples):
         fits = self.all_lengths <= seq_len + 1
         self.too_long = int((~fits).sum())
         self._starts, self._lengths = starts[fits], self.all_lengths[fits]
-        offsets = np.cumsum([0, *self._lengths])
+        offsets = np.append(0, self._lengths.cumsum())
         next_row = offsets.searchsorted(offsets + seq_len + 1, "right") - 1
         self._bounds = [0]
         while self._bounds[-1] < len(self._starts):

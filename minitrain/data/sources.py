@@ -9,12 +9,14 @@ from typing import Literal
 
 from minitrain.config import Config
 from minitrain.data.corpus import MANIFEST
-from minitrain.data.formats import FORMATS, format_of
+from minitrain.data.formats import DECOMPRESS, FORMATS, NOT_TEXT, format_of, reading
 from minitrain.errors import DataError, listed
 
 logger = logging.getLogger(__name__)
 
+FILE_SUFFIXES = {*FORMATS, *DECOMPRESS, *NOT_TEXT}
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+NOT_DATA = {"README", "LICENSE", "DATASET_INFO", "DATASET_INFOS"}
 SPLIT_NAME = re.compile(r"(train|test|val|valid|validation|dev)([-_]?\d.*|\..*)?")
 
 
@@ -95,6 +97,11 @@ def validation_source(config: Config) -> Source | None:
 
 def locate(source: Source) -> Source:
     """The source with its kind and its files."""
+    with reading(source):
+        return _locate(source)
+
+
+def _locate(source: Source) -> Source:
     if source.dataset == "builtin":
         return source
     if not source.dataset.strip():
@@ -120,7 +127,7 @@ def locate(source: Source) -> Source:
         files = sorted({match for match in matches if not match.is_dir()})
         if not files:
             raise DataError(f"{source} matches no file.")
-    elif HUB_ID.fullmatch(source.dataset) and format_of(path) not in FORMATS:
+    elif HUB_ID.fullmatch(source.dataset) and path.suffix.lower() not in FILE_SUFFIXES:
         return replace(source, kind="hub")
     else:
         raise DataError(f"{source}: there is no file or folder {path.absolute()}.")
@@ -148,9 +155,7 @@ def _folder_files(source: Source) -> list[Path]:
     names = sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)))
     names = [name for name in names if not (folder / name).is_dir()]
     data = [
-        name
-        for name in names
-        if format_of(name) in FORMATS and name.stem.upper() not in ("README", "LICENSE")
+        name for name in names if format_of(name) in FORMATS and name.stem.upper() not in NOT_DATA
     ]
     if not data:
         raise DataError(

@@ -86,7 +86,10 @@ class TrainingData:
             lines = [f"{line}, {share:.1%} of the mixture" for line, share in zip(lines, shares)]
         lines += [f"validation on {_describe(samples)}" for samples in self._validation]
         if self.tokenizer:
-            lines.append(f"tokenizer: {self.tokenizer.name}, {self.tokenizer.vocab_size:,} tokens")
+            end = "" if self.tokenizer.document_end else ", no end token"
+            lines.append(
+                f"tokenizer: {self.tokenizer.name}, {self.tokenizer.vocab_size:,} ids{end}"
+            )
         return lines
 
     def _stack(self, chosen: list[tuple[Samples, int]], sources: list[Samples]) -> Batch:

@@ -14,6 +14,7 @@ import xxhash
 from minitrain.data.template import ChatTemplate
 from minitrain.errors import DataError
 
+BYTES = "bytes"
 FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
@@ -51,14 +52,15 @@ class Tokenizer:
 
     @classmethod
     def of_bytes(cls) -> "Tokenizer":
-        return cls(_byte_definition(), {}, "bytes")
+        return cls(_byte_definition(), {}, BYTES)
 
     @classmethod
-    def from_folder(cls, path: str | Path) -> "Tokenizer":
+    def from_folder(cls, path: str | Path, name: str | None = None) -> "Tokenizer":
         folder = Path(path)
         if not (folder / "tokenizer.json").is_file():
             raise DataError(f"{folder} has no tokenizer.json.")
-        settings = _read_table(folder / "special_tokens_map.json")
+        special = _read_table(folder / "special_tokens_map.json")
+        settings = {key: value for key, value in special.items() if key.endswith("_token")}
         settings |= _read_table(folder / "tokenizer_config.json")
         stops = _read_table(folder / "generation_config.json").get("eos_token_id")
         if stops is not None:
@@ -66,7 +68,8 @@ class Tokenizer:
         try:
             if (template := folder / "chat_template.jinja").is_file():
                 settings["chat_template"] = template.read_text("utf-8-sig")
-            return cls((folder / "tokenizer.json").read_text("utf-8-sig"), settings, str(path))
+            definition = (folder / "tokenizer.json").read_text("utf-8-sig")
+            return cls(definition, settings, name or str(path))
         except Exception as error:  # `tokenizers` raises the base class
             raise DataError(f"The tokenizer in {folder} cannot be read: {error}") from None
 
@@ -75,6 +78,7 @@ class Tokenizer:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         settings = {key: value for key, value in self._settings.items() if key != "auto_map"}
+        settings |= self._named
         # This class follows tokenizer.json to the letter, as training did.
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         settings["model_input_names"] = ["input_ids", "attention_mask"]

@@ -1,0 +1,153 @@
+import csv
+import json
+
+import datasets
+import pytest
+import transformers
+
+from minitrain.errors import DataError
+
+TURNS = """\
+{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}
+{% for message in messages %}
+<|turn|>{{ message.role }}
+{{ (message.content or '') | trim }}
+{%- if message.tool_calls is defined %}{{ message.tool_calls | tojson }}{% endif %}<|end|>
+{% endfor %}
+{% if add_generation_prompt %}<|turn|>assistant
+{% endif %}"""
+TEMPLATES = {
+    "turns": (TURNS, "{}<|end|>"),
+    "tagged": (
+        "{% for m in messages %}<|turn|>{% if m.role == 'assistant' %}\n"
+        "  {% generation %}{{ m.content }}<|end|>{% endgeneration %}\n"
+        "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}",
+        "{}<|end|>",
+    ),
+    "brackets": (
+        "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content + eos_token }}"
+        "{% else %}[Q] {{ m.content }} [A]{% endif %}{% endfor %}",
+        " {}</s>",
+    ),
+    "end token after the last turn": (
+        "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{{ '\n' }}{% endfor %}"
+        "{{ '<|turn|>' if add_generation_prompt else eos_token }}",
+        "{}<|end|>",
+    ),
+    "rewrites earlier turns": (
+        "{% for m in messages %}{{ '<|turn|>' }}{% if loop.last and m.role == 'user' %}Now: "
+        "{% endif %}{{ m.content }}<|end|>{% endfor %}",
+        "{}<|end|>",
+    ),
+    "no special tokens": (
+        "{% for m in messages %}{{ m.role + ':\n' + m.content + '\n' }}{% endfor %}"
+        "{{ 'assistant:\n' if add_generation_prompt }}",
+        "{}\n",
+    ),
+}
+
+
+def chat(*contents):
+    roles = ["user", "assistant"] * len(contents)
+    return [{"role": role, "content": content} for role, content in zip(roles, contents)]
+
+
+@pytest.fixture
+def first_row(load, tokenizer_folder):
+    """The tokens of the first row, the text of its labels, and `transformers`' tokenizer."""
+
+    def first_row(path, template=TURNS):
+        folder = tokenizer_folder(chat_template=template)
+        batch = load(path, seq_len=300, model__hf_assets_path=folder).batch(0, 1)
+        theirs, labels = transformers.AutoTokenizer.from_pretrained(folder), batch["labels"]
+        trained = theirs.decode(labels[labels != -100])
+        return batch["input_ids"][batch["is_token"]].tolist(), trained, theirs
+
+    return first_row
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_tokens_are_those_of_transformers_and_only_answers_are_trained(first_row, jsonl, name):
+    template, answer = TEMPLATES[name]
+    messages = chat("Say assistant", "assistant", "And é<|end|>?", "é<|end|>  😀", "Bye")
+    for turns in (messages, messages[:-1]):
+        tokens, trained, theirs = first_row(jsonl([{"messages": turns}]), template)
+        assert tokens == theirs.apply_chat_template(turns, return_dict=True)["input_ids"]
+        assert trained == answer.format("assistant") + answer.format("é<|end|>  😀")
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
+def test_tool_calls_are_trained_and_their_results_are_not(first_row, jsonl, tmp_path, suffix):
+    calls, tools = [{"name": "add", "arguments": {"a": 1}}], [{"name": "add", "about": "<é>"}]
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Add"},
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "content": "2"},
+        {"role": "assistant", "content": " Two. "},
+    ]
+    path = jsonl([{"messages": messages, "tools": tools}]).with_suffix(f".{suffix}")
+    if suffix == "parquet":
+        source = str(path.with_suffix(".jsonl"))
+        datasets.Dataset.from_json(source, cache_dir=str(tmp_path)).to_parquet(path)
+    elif suffix == "csv":
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([["messages", "tools"], map(json.dumps, (messages, tools))])
+    tokens, trained, theirs = first_row(path)
+    assert tokens == theirs.apply_chat_template(messages, tools, return_dict=True)["input_ids"]
+    assert trained == f"{json.dumps(calls)}<|end|>Two.<|end|>"
+
+
+def test_prompt_and_completion_train_the_completion(first_row, jsonl):
+    strings = first_row(jsonl([{"prompt": "Hi", "completion": "Hello"}]))
+    assert strings[:2] == first_row(jsonl([{"messages": chat("Hi", "Hello")}]))[:2]
+    *prompt, completion = chat("Hi", "an example", "Again", "Hello")
+    assert first_row(jsonl([{"prompt": prompt, "completion": [completion]}]))[1] == "Hello<|end|>"
+
+
+def test_conversations_are_packed_whole_and_apart(load, jsonl, caplog):
+    pairs = [("abc", "de"), ("too", "long by far"), ("f", "g"), ("hijkl", "mnop"), ("q", "r")]
+    data = load(jsonl([{"prompt": p, "completion": c} for p, c in pairs]), seq_len=8)
+    batch = data.batch(0, 3)
+    rows = [bytes(row) for row in batch["input_ids"].tolist()]
+    labels = ["".join(chr(x) if x > 0 else "." for x in row) for row in batch["labels"].tolist()]
+    assert rows == [b"abcdefg\0", b"hijklmno", b"qr\0\0\0\0\0\0"]
+    assert labels == ["..de.g..", "....mnop", "r......."]
+    assert batch["positions"][0].tolist() == [0, 1, 2, 3, 4, 0, 1, 0]
+    assert batch["is_token"].sum(1).tolist() == [7, 8, 2]
+    assert "1 of 5 conversations are too long" in caplog.text
+
+
+def test_limits_and_fractions_fall_between_conversations(load, jsonl):
+    path = jsonl([{"prompt": "ab", "completion": letter * 2} for letter in "vwxyz"])
+    data = load(path, data__max_tokens=18, validation__enable=True, validation__fraction=0.2)
+    assert bytes(data.batch(0, 4)["labels"][:, 1].tolist()) == b"vwxv"
+    (batch,) = data.validation_batches(9)
+    assert batch["input_ids"].tolist() == [list(b"abyy")]
+
+
+def test_text_in_a_mixture_with_chats_keeps_its_labels(load, jsonl):
+    chats = jsonl([{"prompt": "a", "completion": "b"}], "chats.jsonl")
+    sources = [{"dataset": str(jsonl(["ab", "cde"]))}, {"dataset": str(chats)}]
+    batch = load(data__sources=sources).batch(0, 1)
+    assert batch["labels"].tolist() == [list(b"bcde")]
+    assert batch["positions"].tolist() == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("messages", "template", "words"),
+    [
+        (chat("a", "b"), None, "line 1: A chat needs a chat template"),
+        (chat("a", "b"), "{{ raise_exception('Roles must alternate') }}", "line 1.*alternate"),
+        (chat("a", "b"), "{{ messages.append(1) }}", "unsafe"),
+        (chat("a", "b"), "{% for %}", "template is broken"),
+        (chat("a", "b" * 99), TURNS, "too long.*needs 1"),
+        (chat("a"), TURNS, 'no "assistant" message: 1'),
+        ([{"from": "human", "value": "a"}], TURNS, 'line 1.*"role" and "content"'),
+        ("hello", TURNS, "line 1.*neither a list nor JSON"),
+    ],
+)
+def test_mistakes_are_named(load, jsonl, tokenizer_folder, messages, template, words):
+    folder = tokenizer_folder(chat_template=template)
+    with pytest.raises(DataError, match=words):
+        load(jsonl([{"messages": messages}]), seq_len=64, model__hf_assets_path=folder)

@@ -1,0 +1,236 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import logging
+import lzma
+
+import datasets
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+from minitrain.errors import DataError
+
+TEXTS = [
+    "NA",
+    "null",
+    "007",
+    "2024-01-01",
+    ' a "b", c; d\t',
+    "x\n\ny\n",
+    "é😀\u2028\x0c",
+    "z" * 200,
+]
+BYTES = list("".join(TEXTS).encode())
+BOM = b"\xef\xbb\xbf"
+COMPRESS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
+
+
+def saved_as(suffix, texts=TEXTS):
+    rows = [{"id": number, "text": text} for number, text in enumerate(texts)]
+    if suffix in (".parquet", ".arrow"):
+        write = (
+            pyarrow.parquet.write_table if suffix == ".parquet" else pyarrow.feather.write_feather
+        )
+        write(pyarrow.Table.from_pylist(rows), binary := io.BytesIO())
+        return binary.getvalue()
+    if suffix in (".csv", ".tsv"):
+        separator = "," if suffix == ".csv" else "\t"
+        writer = csv.writer(out := io.StringIO(), delimiter=separator, lineterminator="\n")
+        writer.writerows([["id", "text"], *enumerate(texts)])
+        return out.getvalue().encode()
+    return {
+        ".jsonl": "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows),
+        ".json": json.dumps(rows, indent=1),
+        ".txt": "".join(texts),
+    }[suffix].encode()
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(name, content):
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).write_bytes(content)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.mark.parametrize("packing", COMPRESS)
+@pytest.mark.parametrize(
+    "suffix", [".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow"]
+)
+def test_every_format_gives_the_same_tokens(file, tokens_of, suffix, packing):
+    path = file(f"my [1] corpus{suffix}{packing}", COMPRESS[packing](saved_as(suffix)))
+    assert tokens_of(path) == BYTES
+
+
+def test_parquet_may_be_named_after_its_inner_compression(file, tokens_of):
+    assert tokens_of(file("corpus.parquet.gzip", saved_as(".parquet"))) == BYTES
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl", ".json", ".csv"])
+def test_a_file_saved_on_windows_reads_alike(file, tokens_of, suffix):
+    content = BOM + saved_as(suffix).replace(b"\n", b"\r\n")
+    assert tokens_of(file(f"CORPUS{suffix.upper()}", content)) == BYTES
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", b'\n{"text": "ab"}\n  \n{}\n{"text": null}\n{"text": " "}\n{"text": "cd"}'),
+        ("a.jsonl", b'{"text": "ab", "x": 1}\n' + BOM + b'{"x": [], "text": "cd"}\n'),
+        ("a.json", b'{"text": "ab"}\n{"text": "cd"}\n'),
+        ("a.json", b'["ab", "cd"]'),
+        ("a.json", b'{\n"text": "abcd"\n}'),
+        ("a.csv", b"\n,\nid,text\n1,ab\n\n,\n2,\n3,cd"),
+        ("a.csv", b"ID;Text\n1,5;ab\n2,5;cd\n"),
+        ("a.csv", b'id, text\n1, ab\n2, "cd"\n'),
+        ("a.csv", b"text\rab\rcd\r"),
+        ("input", b"abcd"),
+    ],
+)
+def test_ordinary_variations_read_alike(file, tokens_of, name, content):
+    assert bytes(tokens_of(file(name, content))) == b"abcd"
+
+
+def test_skipped_rows_are_counted_aloud_also_from_the_cache(load, jsonl, caplog):
+    path = jsonl(["", "enough text", {"text": None}])
+    load(path), load(path)
+    assert caplog.messages == ["rows.jsonl: skipped empty rows: 2."] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.jsonl", b'{"text": "ab"}\n\n{"text": "c\n', "line 3, column 10 is not valid JSON"),
+        ("a.jsonl", b'{"body": "ab", "id": 1}', "'body' and 'id'.*data.text_column"),
+        ("a.jsonl", b'{"text": "ab"}\n{"text": 7}', "line 2.*not a string"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "line 1.*half a character"),
+        ("a.jsonl", b"[1, 2]", "line 1.*object"),
+        ("a.jsonl", b'{"text": "a"}\n{"prompt": "a", "completion": "b"}', "line 2.*chat"),
+        ("a.jsonl", b"", "empty"),
+        ("a.json", b'[\n{"text": "a"},\n]', "line [23]"),
+        ("a.csv", b"text\nHello, world\n", "line 2.*2 cells"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2\n', "line 4.*1 cells"),
+        ("a.csv", b'id,text\n1,"never closed\n2,b\n', "line 2"),
+        ("a.csv", b"text,text\na,b\n", "twice"),
+        ("a.csv", b"", "empty"),
+        ("a.txt", "café au lait".encode("latin-1"), "not UTF-8"),
+        ("a.txt", "hello".encode("utf-16"), "not UTF-8"),
+        ("a.txt", BOM, "empty"),
+        ("a.txt.gz", gzip.compress(b"hello" * 99)[:-9], "cannot be read"),
+        ("a.parquet", b"not parquet", "cannot be read"),
+        ("a.tar.gz", b"", "Unpack"),
+        ("a.bin", b"a\0b\0c\0", r"\.npy"),
+    ],
+)
+def test_a_broken_file_is_named_with_the_cause(load, file, tmp_path, name, content, words):
+    with pytest.raises(DataError, match=f"{name}.*{words}"):
+        load(file(name, content))
+    assert not [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize("name", ["gone.txt", "gone.gz", "./gone", "gone/*.jsonl", "c4_test", ""])
+def test_a_missing_file_is_named(load, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(DataError, match=r"training\.dataset.*(no file|is empty)"):
+        load(name)
+
+
+def test_a_folder_is_read_in_order_of_names(file, tokens_of, caplog):
+    caplog.set_level(logging.INFO)
+    file("set/b/c.jsonl", b'{"body": "cd"}')
+    for name in ("README.md", ".hidden.txt", "logo.png"):
+        file(f"set/{name}", b"no")
+    folder = file("set/a.txt", b"ab").parent
+    assert bytes(tokens_of(folder, data__text_column="body")) == b"abcd"
+    assert "not reading README.md and logo.png" in caplog.text
+    assert bytes(tokens_of(folder / "**/*.jsonl", data__text_column="body")) == b"cd"
+
+
+def validation_text(data):
+    labels = next(data.validation_batches(99))["labels"]
+    return bytes(labels[labels != -100].tolist())
+
+
+@pytest.mark.parametrize("kind", ["files", "save_to_disk"])
+def test_splits_stay_apart(load, tokens_of, file, tmp_path, kind):
+    folder, splits = tmp_path / "set", {"train": "training", "validation": "held out", "test": "no"}
+    if kind == "files":
+        for split, text in splits.items():
+            file(f"set/{split}-00000-of-00001.jsonl", saved_as(".jsonl", [text]))
+    else:
+        tables = {key: datasets.Dataset.from_dict({"text": [text]}) for key, text in splits.items()}
+        datasets.DatasetDict(tables).save_to_disk(folder)
+        assert bytes(tokens_of(folder / "validation")) == b"held out"
+    assert bytes(tokens_of(folder)) == b"training"
+    assert bytes(tokens_of(folder, data__split="test")) == b"no"
+    data = load(folder, validation__enable=True, validation__dataset=folder)
+    assert validation_text(data) == b"eld out"
+    with pytest.raises(DataError, match=r'no split "extra".*data\.split'):
+        load(folder, data__split="extra")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A stand-in for the hub, with splits of a million rows. It lists the calls and rows served."""
+    served = []
+
+    def rows(split):
+        for number in range(10**6):
+            served.append(number)
+            yield {"text": f"{split} {number:04};"}
+
+    def load_dataset(name, subset, streaming):
+        if name not in ("someone/corpus", "allenai/c4"):
+            raise FileNotFoundError(f"Dataset '{name}' doesn't exist on the Hub")
+        served.append((name, subset, streaming))
+        stream = datasets.IterableDataset.from_generator
+        splits = {
+            name: stream(rows, gen_kwargs={"split": name}) for name in ("train", "validation")
+        }
+        return datasets.IterableDatasetDict(splits)
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    return served
+
+
+def test_a_hub_source_is_streamed_as_far_as_the_run_needs(load, hub, caplog):
+    caplog.set_level(logging.INFO)
+    keys = {"data__subset": "small", "data__shuffle": True}
+    data = load("someone/corpus", training__steps=10, **keys)
+    assert hub[0] == ("someone/corpus", "small", True)
+    assert len(hub) < 1000
+    assert data.record["samples"] == [20]
+    assert "81 tokens" in caplog.text
+
+    hub.clear()
+    longer = load("someone/corpus", recorded=data.record, training__steps=50, **keys)
+    assert not hub
+    assert longer.record == data.record
+    assert longer.batch(0, 60)["samples"] == data.batch(0, 60)["samples"]
+    assert "will repeat" in caplog.text
+
+
+def test_torchtitans_names_stand_for_c4(load, hub):
+    keys = {"validation__enable": True, "validation__dataset": "c4_validation"}
+    data = load("c4", training__steps=2, validation__steps=1, **keys)
+    assert {call for call in hub if isinstance(call, tuple)} == {("allenai/c4", "en", True)}
+    assert bytes(data.batch(0, 1)["input_ids"][0].tolist()) == b"trai"
+    assert validation_text(data) == b"alidatio"
+
+
+def test_a_name_that_is_nowhere_says_so(load, hub):
+    with pytest.raises(DataError, match=r"data/corpus.*no file or folder.*hub"):
+        load("data/corpus")
