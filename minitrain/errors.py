@@ -44,3 +44,12 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
     return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def in_bytes(count: float) -> str:
+    """`1.50 GiB`."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.{0 if unit == 'B' else 2}f} {unit}"
+        count /= 1024
+    return f"{count:.2f} TiB"

@@ -31,12 +31,3 @@ def check_across_keys(config: Config) -> None:
 
     if config.data.sources and config.training.dataset != "builtin":
         raise ConfigError("training.dataset and data.sources are both set. Keep one of them.")
-
-    total_steps = config.lr_scheduler.total_steps
-    decays_to_zero = config.lr_scheduler.decay_ratio != 0 and not config.lr_scheduler.min_lr_factor
-    if total_steps and total_steps < config.training.steps and decays_to_zero:
-        raise ConfigError(
-            f"lr_scheduler.total_steps = {total_steps} ends before training.steps = "
-            f"{config.training.steps}, so the last steps would run at a rate of zero. "
-            "Raise it, or set lr_scheduler.min_lr_factor."
-        )

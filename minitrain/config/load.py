@@ -121,7 +121,7 @@ def _overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
         key = "config" if key == "job.config_file" else key
         if not equals and words and not words[0].startswith("--"):
             equals, text = "=", words.pop(0)
-        if not equals and KEYS.get(key, bool if key != "config" else str) is not bool:
+        if not equals and (key == "config" or KEYS.get(key, bool) not in (bool, bool | None)):
             raise ConfigError(f"{flag} needs a value.")
         if not equals:
             yield key.replace(".no_", "."), ".no_" not in key

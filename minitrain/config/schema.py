@@ -170,13 +170,10 @@ class ActivationCheckpoint:
 
 @dataclass(frozen=True)
 class Compile:
-    enable: bool = False
-    """Use `torch.compile`. On a CPU it needs a C++ compiler."""
+    enable: bool | None = None
+    """Use `torch.compile`. Unset: from 20 million parameters up, if there is a C++ compiler."""
     components: tuple[Literal["model", "loss", "optimizer"], ...] = ("model", "loss", "optimizer")
     """What to compile. `optimizer` matters only to bfloat16 and float8 state."""
-
-    def covers(self, component: str) -> bool:
-        return self.enable and component in self.components
 
 
 @dataclass(frozen=True)

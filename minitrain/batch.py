@@ -1,0 +1,125 @@
+"""Cut a global batch over ranks, and each rank's rows into microbatches."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minitrain.config import Config
+from minitrain.errors import ConfigError, listed
+
+Batch = dict[str, Any]
+
+NO_LABEL = -100
+
+
+def split_dict(batch: Mapping[str, Any], n: int) -> list[Batch]:
+    """Exactly `n` parts that hold every row once and in order: 6 rows in 4 parts are 2, 2, 1, 1.
+
+    Tensors are cut along their first dimension, and lists with one item per row at the same
+    places. Every part gets the other values as they are.
+    """
+    rows = count_rows(batch)
+    if not 1 <= n <= rows:
+        raise ValueError(f"Cannot split {rows} rows into {n} parts: each needs at least one row.")
+    starts = [int(part[0]) for part in torch.arange(rows).tensor_split(n)]
+
+    def has_rows(value: Any) -> bool:
+        return _is_rows(value) or (isinstance(value, list) and len(value) == rows)
+
+    return [
+        {key: value[start:stop] if has_rows(value) else value for key, value in batch.items()}
+        for start, stop in pairwise([*starts, rows])
+    ]
+
+
+def count_rows(batch: Mapping[str, Any]) -> int:
+    lengths = {key: len(value) for key, value in batch.items() if _is_rows(value)}
+    if not lengths:
+        raise ValueError("The batch holds no tensor with rows.")
+    if len(set(lengths.values())) > 1:
+        found = listed(f"{key} has {rows}" for key, rows in lengths.items())
+        raise ValueError(f"The batch's tensors differ in rows: {found}.")
+    return next(iter(lengths.values()))
+
+
+def _is_rows(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """How a global batch of `rows` becomes the same number of microbatches on every rank."""
+
+    rows: int
+    ranks: int
+    local_batch_size: int
+    pipeline_degree: int = 1
+    interleaved: bool = False
+
+    @classmethod
+    def of(cls, config: Config, ranks: int, rows_if_unset: int | None = None) -> "BatchPlan":
+        rows, local_rows = config.training.global_batch_size, config.training.local_batch_size
+        rows = rows if rows > 0 else rows_if_unset or local_rows * ranks
+        if rows < ranks:
+            raise ConfigError(
+                f"training.global_batch_size = {rows} leaves some of the {ranks} data-parallel "
+                f"ranks without a row. Use {ranks} or more, or fewer ranks."
+            )
+        degree = config.parallelism.pipeline_parallel_degree
+        interleaved = degree > 1 and config.parallelism.pipeline_parallel_schedule != "1F1B"
+        return cls(rows, ranks, local_rows, degree, interleaved)
+
+    @property
+    def microbatches(self) -> int:
+        needed = math.ceil(self.rows / (self.ranks * self.local_batch_size))
+        count = max(needed, self.pipeline_degree)
+        # The interleaved schedule works in count // degree rounds of equal length.
+        while self.interleaved and count % (count // self.pipeline_degree):
+            count += 1
+        return count
+
+    @property
+    def most_rows(self) -> int:
+        """The rows of the largest microbatch."""
+        return math.ceil(self.rows / (self.ranks * self.microbatches))
+
+    def cut(self, batch: Batch, rank: int) -> list[Batch]:
+        """The microbatches of data-parallel rank `rank`."""
+        share = _split_or_run_out(batch, self.ranks)[rank]
+        # A rank with no rows left still has to join the collectives, so it runs a filler row.
+        # A pipeline's buffers have one shape, so there every microbatch is filled up.
+        at_least = self.most_rows if self.pipeline_degree > 1 else 1
+        return [_fill(part, at_least) for part in _split_or_run_out(share, self.microbatches)]
+
+    def describe(self) -> str:
+        fewest, most = self.rows // self.ranks, math.ceil(self.rows / self.ranks)
+        share = str(most) if most == fewest else f"{most} or {fewest}"
+        return (
+            f"{self.rows} rows = {share} on each of {self.ranks} data-parallel rank(s), "
+            f"in {self.microbatches} microbatch(es) of at most {self.most_rows}"
+        )
+
+
+def _split_or_run_out(batch: Batch, n: int) -> list[Batch]:
+    """As `split_dict`, but with empty parts once the rows run out."""
+    filled = min(n, count_rows(batch))
+    empty = {key: value[:0] for key, value in batch.items() if _is_rows(value)}
+    return (split_dict(batch, filled) if filled else []) + [empty] * (n - filled)
+
+
+def _fill(batch: Batch, rows: int) -> Batch:
+    """The batch's tensors, with filler up to `rows`: no labels, and no real tokens."""
+    tensors = {key: value for key, value in batch.items() if _is_rows(value)}
+    tensors.setdefault("is_token", torch.ones_like(batch["input_ids"], dtype=torch.bool))
+    missing = max(rows - count_rows(batch), 0)
+    return {
+        key: torch.cat(
+            [value, value.new_full((missing, *value.shape[1:]), NO_LABEL if key == "labels" else 0)]
+        )
+        for key, value in tensors.items()
+    }

@@ -1,0 +1,9 @@
+"""Checkpoints: what is saved, how it is kept safe on disk, and how it comes back."""
+
+from minitrain.checkpoint.manifest import Manifest, Progress
+from minitrain.checkpoint.resume import Start, find_start, load
+from minitrain.checkpoint.save import Saver
+from minitrain.checkpoint.state import State
+from minitrain.checkpoint.store import Store
+
+__all__ = ["Manifest", "Progress", "Saver", "Start", "State", "Store", "find_start", "load"]

@@ -1,0 +1,94 @@
+"""Write checkpoints, at once or in the background. Both take the same steps."""
+
+import dataclasses
+import logging
+import shutil
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from minitrain.checkpoint import manifest as manifests
+from minitrain.checkpoint.dcp_io import explained, write_tensors
+from minitrain.checkpoint.manifest import Manifest, describe_file
+from minitrain.checkpoint.state import count_bytes
+from minitrain.checkpoint.store import Store, files_in, flush_to_disk
+from minitrain.data import Tokenizer
+from minitrain.errors import in_bytes
+from minitrain.parallel import World
+from minitrain.shards import local
+
+logger = logging.getLogger(__name__)
+
+TOKENIZER_FOLDER = "tokenizer"
+
+
+class Saver:
+    def __init__(self, store: Store, world: World, keep: int, tokenizer: Tokenizer | None) -> None:
+        self.store, self.world, self.keep, self.tokenizer = store, world, keep, tokenizer
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending: Future | None = None
+        self._copies: dict[str, Tensor] = {}
+
+    def save(self, tensors: Mapping[str, Tensor], manifest: Manifest, background: bool) -> None:
+        self.wait()
+        if background:
+            self._pending = self._thread.submit(self._write, self._copy(tensors), manifest)
+        else:
+            self._write(tensors, manifest)
+
+    def wait(self) -> None:
+        """Finish the save in the background, and raise its failure if it had one."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._pending and self._pending.done() and self._pending.exception())
+
+    @torch.no_grad()
+    def _copy(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Into host memory that is kept for the next save: getting it costs more than filling it."""
+        on_gpu = self.world.device.type == "cuda"
+        for name, tensor in tensors.items():
+            if name in self._copies:
+                local(self._copies[name]).copy_(local(tensor), non_blocking=True)
+            else:  # a non-blocking copy from a GPU lands in pinned memory
+                self._copies[name] = tensor.to("cpu", non_blocking=True, copy=True)
+        if on_gpu:
+            torch.cuda.synchronize()
+        return self._copies
+
+    def _write(self, tensors: Mapping[str, Tensor], manifest: Manifest) -> None:
+        # A group of its own, or a save in the background would deadlock with training.
+        channel, rank, step = self.world.storage, self.world.rank, manifest.progress.step
+        folder, size, start = self.store.scratch(step), count_bytes(manifest.tensors), time.time()
+        try:
+            with channel.together(), explained("Writing", folder):
+                if rank == 0:
+                    self.store.prepare(size)
+                    (folder / TOKENIZER_FOLDER if self.tokenizer else folder).mkdir(parents=True)
+                    if self.tokenizer:
+                        self.tokenizer.save(folder / TOKENIZER_FOLDER)
+            write_tensors(tensors, folder, channel.group)
+            with channel.together(), explained("Writing", folder):
+                mine = [path.name for path in folder.glob(f"__{rank}_*.distcp")]
+                if rank == 0:
+                    mine += [name for name in files_in(folder) if not name.endswith(".distcp")]
+                described = {name: describe_file(folder / name) for name in mine}
+            files = {name: file for part in channel.gather(described) for name, file in part.items()}
+            with channel.together(), explained("Writing", folder):
+                if rank == 0:
+                    dataclasses.replace(manifest, files=files).write(folder)
+                    for name in (*mine, manifests.FILE, "."):
+                        flush_to_disk(folder / name)
+                    self.store.commit(step)
+                    self.store.keep_latest(self.keep)
+        finally:
+            if rank == 0:
+                shutil.rmtree(folder, ignore_errors=True)
+        seconds = time.time() - start
+        logger.info("Saved %s (%s, %.1f s)", self.store.path(step), in_bytes(size), seconds)

@@ -1,0 +1,168 @@
+"""A model's architecture, under the names and with the defaults of Hugging Face's config.json."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+from minitrain.config.values import build, key_types
+from minitrain.errors import ConfigError, listed
+from minitrain.nn import Rope
+
+logger = logging.getLogger(__name__)
+
+C = TypeVar("C", bound="DecoderConfig")
+
+# Keys of config.json that have no bearing on the logits.
+_BOOKKEEPING = {
+    "_name_or_path", "_attn_implementation_autoset", "architectures", "auto_map", "aux_loss_alpha",
+    "dtype", "ep_size", "is_llama_config", "model_type", "num_mtp_layers",
+    "num_nextn_predict_layers", "output_router_logits", "pretraining_tp", "qk_head_dim", "seq_aux",
+    "torch_dtype", "transformers.js_config", "transformers_version", "use_cache",
+}  # fmt: skip
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    """What all decoders share. A model adds its own fields in a subclass."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    max_position_embeddings: int = 2048
+    rope_parameters: Rope = field(default_factory=Rope)
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    initializer_range: float = 0.02
+    token_ids: dict[str, Any] = field(default_factory=dict)
+    """The special ids of an imported config.json, kept for the export."""
+
+    ONLY: ClassVar[Mapping[str, tuple]] = {
+        "hidden_act": ("silu", "swish"),
+        "attention_bias": (False,),
+        "attention_dropout": (0,),
+        "mlp_bias": (False,),
+        "partial_rotary_factor": (1,),
+        "quantization_config": (),
+        "rope_interleaved": (False,),
+        "sliding_window": (),
+        "attn_logit_softcapping": (),
+        "final_logit_softcapping": (),
+        "is_causal": (True,),
+    }
+    """Options of config.json that are implemented for these values only, unless made a field."""
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_size(self) -> int:
+        return self.head_size
+
+    @property
+    def attention_size(self) -> int:
+        """Multiply-adds that one layer spends on a pair of tokens."""
+        return 2 * self.num_attention_heads * self.head_size
+
+    def check(self) -> None:
+        """Refuse sizes that make no model."""
+        self.require_positive(*(f.name for f in dataclasses.fields(DecoderConfig)))
+        self.require_multiple("num_attention_heads", "num_key_value_heads")
+        self.require_multiple("hidden_size", "num_attention_heads")
+        if self.rotary_size % 2:
+            raise ConfigError(
+                f"The model's rotary head size is {self.rotary_size}, but must be even. "
+                "Change hidden_size, num_attention_heads or the head size."
+            )
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if type(value := getattr(self, name)) in (int, float) and not value > 0:
+                raise ConfigError(f"The model's {name} = {value} must be above 0.")
+
+    def require_multiple(self, whole: str, part: str) -> None:
+        if getattr(self, whole) % (getattr(self, part) or 1):
+            raise ConfigError(
+                f"The model's {whole} = {getattr(self, whole)} is not a multiple of its "
+                f"{part} = {getattr(self, part)}. Change one in model.overrides."
+            )
+
+    def shrunk(self: C) -> C:
+        """A tiny model with the same kinds of layers, for `minitrain verify`."""
+        return dataclasses.replace(
+            self,
+            vocab_size=256,
+            hidden_size=64,
+            intermediate_size=128,
+            num_hidden_layers=min(self.num_hidden_layers, 4),
+            num_attention_heads=4,
+            num_key_value_heads=4 if self.kv_heads == self.num_attention_heads else 2,
+            head_dim=16,
+        )
+
+    def to_hf(self) -> dict[str, Any]:
+        table = dataclasses.asdict(self)
+        rope = {key: value for key, value in table["rope_parameters"].items() if value is not None}
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+        # Both spellings of the rope settings, for transformers 5 and for older readers.
+        table |= {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
+        table["rope_scaling"] = None if rope["rope_type"] == "default" else scaling
+        table |= {"num_key_value_heads": self.kv_heads, "head_dim": self.rotary_size}
+        return {"hidden_act": "silu", **table.pop("token_ids"), **table}
+
+    @classmethod
+    def from_hf(cls: type[C], table: Mapping[str, Any], source: str) -> C:
+        """The architecture in a config.json."""
+        table = {key: value for key, value in table.items() if key not in _BOOKKEEPING}
+        table["token_ids"] = {key: table.pop(key) for key in _TOKEN_IDS if key in table}
+        table = cls._normalised(table, f"{source}: ")
+        if unknown := sorted(set(table) - set(key_types(cls))):
+            logger.warning("%s has keys that this model does not read: %s", source, listed(unknown))
+        known = {key: value for key, value in table.items() if key not in unknown}
+        return build(cls, known, f"{source}: ")
+
+    def overridden(self: C, overrides: Mapping[str, Any]) -> C:
+        table, changes = dataclasses.asdict(self), dict(overrides)
+        if "rope_scaling" in changes:  # the old spelling replaces all but the base
+            table["rope_parameters"] = {"rope_theta": self.rope_parameters.rope_theta}
+        if "rope_theta" in changes:
+            table["rope_parameters"]["rope_theta"] = changes.pop("rope_theta")
+        if isinstance(changes.get("rope_parameters"), Mapping):
+            changes["rope_parameters"] = table["rope_parameters"] | changes["rope_parameters"]
+        prefix = "model.overrides."
+        return build(type(self), self._normalised(table | changes, prefix), prefix)
+
+    @classmethod
+    def _normalised(cls, table: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """`table` with one spelling of the rope settings and without the options in `ONLY`."""
+        old, new = table.pop("rope_scaling", None), table.pop("rope_parameters", None) or {}
+        if not isinstance(new, Mapping):
+            raise ConfigError(f"{prefix}rope_parameters must be a table.")
+        theta = table.pop("rope_theta", None) or new.get("rope_theta") or Rope.rope_theta
+        rope = {"rope_theta": theta, **(old if isinstance(old, Mapping) else new)}
+        kind = rope.setdefault("rope_type", rope.pop("type", "default"))
+        if "partial_rotary_factor" in rope:
+            table["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+        if kind in ("linear", "llama3", "yarn") and rope.get("factor") is None:
+            raise ConfigError(f'{prefix}rope_type = "{kind}" needs a factor.')
+        if kind in ("llama3", "yarn"):
+            original = "original_max_position_embeddings"
+            longest = table.get("max_position_embeddings", cls.max_position_embeddings)
+            rope[original] = table.pop(original, None) or rope.get(original) or longest
+
+        for key in sorted(set(table) & set(cls.ONLY) - set(key_types(cls))):
+            if (value := table.pop(key)) not in (None, *cls.ONLY[key]):
+                allowed = listed(map(repr, cls.ONLY[key]), "or") or "a model without it"
+                raise ConfigError(f"{prefix}{key} = {value!r} is not implemented; only {allowed} is.")
+        return table | {"rope_parameters": rope}

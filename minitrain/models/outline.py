@@ -1,0 +1,41 @@
+"""What every rank knows of the whole model, taken before it is cut up."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from minitrain.models import hf
+from minitrain.models.decoder import Decoder, active_parameters, count_parameters
+from minitrain.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Outline:
+    spec: ModelSpec
+    hf_config: dict[str, Any]
+    parameters: dict[str, Tensor]
+    """On the meta device, in the order of use."""
+    tensors: dict[str, Tensor]
+    """The parameters and the stored buffers."""
+    experts: dict[int, int]
+    """The number of experts in each MoE layer."""
+    n_parameters: int
+    n_active_parameters: int
+    flops_per_token: int
+
+    @classmethod
+    def of(cls, model: Decoder, seq_len: int) -> "Outline":
+        def stand_ins(tensors: dict[str, Any]) -> dict[str, Tensor]:
+            return {name: t.detach().requires_grad_(t.requires_grad) for name, t in tensors.items()}
+
+        return cls(
+            spec=model.spec,
+            hf_config=hf.describe(model),
+            parameters=stand_ins(dict(model.named_parameters())),
+            tensors=stand_ins(model.tensors()),
+            experts={layer: router.n_experts for layer, router in model.routers().items()},
+            n_parameters=count_parameters(model),
+            n_active_parameters=active_parameters(model),
+            flops_per_token=sum(model.layer_flops(seq_len)),
+        )

@@ -1,0 +1,36 @@
+"""The pre-norm transformer block."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from minitrain.nn.attention import Mask
+from minitrain.nn.moe import MoE, Routing
+
+
+class Context(NamedTuple):
+    """What every block needs to know about the microbatch."""
+
+    cos: Tensor
+    sin: Tensor
+    mask: Mask | None
+    is_token: Tensor
+    """False on padding and filler rows."""
+
+
+class Block(nn.Module):
+    def __init__(self, attention: nn.Module, mlp: nn.Module, dim: int, eps: float) -> None:
+        super().__init__()
+        # Declared in the order of use, which is how a NaN is traced to its source.
+        self.input_layernorm = nn.RMSNorm(dim, eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = nn.RMSNorm(dim, eps)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Routing | None]:
+        x = x + self.self_attn(self.input_layernorm(x), context)
+        normed = self.post_attention_layernorm(x)
+        if isinstance(self.mlp, MoE):
+            update, routing = self.mlp(normed, context.is_token)
+            return x + update, routing
+        return x + self.mlp(normed), None

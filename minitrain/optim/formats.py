@@ -1,0 +1,68 @@
+"""Store float32 moments in 16 or 8 bits. All functions work on [rows, columns] pieces.
+
+Both formats round at random, up or down in proportion to the distance. Rounding to nearest would
+swallow a decay such as 0.999, and the second moment would never shrink.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+GROUP = 128
+
+# E4M3 reaches from 2^-9 to 448; below 2^-6 its values are evenly spaced.
+_LARGEST, _SMALLEST, _SMALLEST_NORMAL = 448.0, 2.0**-9, 2.0**-6
+# A group of nearly equal values would ask for an endless power; this one already resolves 0.2%.
+_MOST_POWER = 64.0
+_TINY = torch.finfo(torch.float32).tiny
+
+
+def to_bfloat16(values: Tensor, noise: Tensor) -> Tensor:
+    """`noise` holds 16 random bits per value, as many as the rounding drops."""
+    return ((values.view(torch.int32) + noise) & -0x10000).view(torch.float32).bfloat16()
+
+
+def grouped(values: Tensor, lead: int) -> Tensor:
+    """[rows, groups, GROUP], padded with zeros. `lead` columns of the first group lie elsewhere."""
+    tail = -(lead + values.shape[-1]) % GROUP
+    return (F.pad(values, (lead, tail)) if lead or tail else values).unflatten(-1, (-1, GROUP))
+
+
+def ungrouped(groups: Tensor, lead: int, columns: int) -> Tensor:
+    return groups.flatten(-2)[:, lead : lead + columns]
+
+
+def extremes(groups: Tensor) -> Tensor:
+    """Each group's largest size, and its smallest one above zero negated, so both merge by max."""
+    sizes = groups.abs()
+    return torch.stack([sizes.amax(-1), -sizes.where(sizes > 0, torch.inf).amin(-1)])
+
+
+def scale_and_power(group_extremes: Tensor) -> tuple[Tensor, Tensor]:
+    """COAT's dynamic range expansion: the power that makes a group's range fill E4M3's."""
+    largest = group_extremes[0].clamp(min=_TINY)
+    smallest = (-group_extremes[1]).clamp(min=_TINY).minimum(largest)
+    power = math.log2(_LARGEST / _SMALLEST) / (largest.log2() - smallest.log2())
+    return largest, power.clamp(max=_MOST_POWER)
+
+
+def to_float8(groups: Tensor, scale: Tensor, power: Tensor, noise: Tensor) -> Tensor:
+    """sign(x) * 448 * (|x| / scale) ** power, rounded to values that E4M3 holds exactly."""
+    sizes = _LARGEST * _raised(groups.abs() / scale[..., None], power[..., None])
+    octave = (sizes.clamp(min=_SMALLEST_NORMAL).view(torch.int32) & 0x7F800000).view(torch.float32)
+    spacing = octave / 8
+    rounded = (sizes / spacing + noise * 2.0**-16).floor() * spacing
+    # Never down to zero: a second moment of zero under a first that is not would be a huge step.
+    return rounded.clamp(_SMALLEST, _LARGEST) * groups.sign()
+
+
+def from_float8(codes: Tensor, scale: Tensor, power: Tensor) -> Tensor:
+    """The inverse of `to_float8`."""
+    return _raised(codes.abs() / _LARGEST, 1 / power[..., None]) * scale[..., None] * codes.sign()
+
+
+def _raised(base: Tensor, power: Tensor) -> Tensor:
+    # Several times faster than torch.pow on a CPU, where the logarithm of zero is slow too.
+    return (base.clamp(min=_TINY).log() * power).exp()

@@ -1,0 +1,26 @@
+"""Warm up, hold, decay. The rate is a function of the step, so a resume has nothing to restore."""
+
+import math
+
+from minitrain.config.schema import LRScheduler
+
+_DECAYS = {
+    "linear": lambda progress: 1 - progress,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+}
+
+
+def lr_factor(schedule: LRScheduler, steps: int, done: int) -> float:
+    """The share of the peak rate for the step that follows `done` steps of a run of `steps`."""
+    if done < schedule.warmup_steps:
+        return (done + 1) / schedule.warmup_steps
+    total = schedule.total_steps or steps
+    ratio = 1.0 if schedule.decay_ratio is None else schedule.decay_ratio
+    length = min(round(total * ratio), total - schedule.warmup_steps)
+    if length <= 0 or done < total - length:
+        return 1.0
+    floor = schedule.min_lr_factor
+    # Past the schedule's end the rate stays at its floor or, if that is zero, at its last value.
+    progress = (min(done, total if floor else total - 1) - (total - length)) / length
+    return floor + (1 - floor) * _DECAYS[schedule.decay_type](progress)

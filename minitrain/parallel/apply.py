@@ -1,0 +1,62 @@
+"""Turn a whole model on the meta device into this rank's part of it."""
+
+from collections.abc import Collection
+from functools import partial
+
+import torch
+
+from minitrain import torch_private
+from minitrain.config import Config
+from minitrain.models import Decoder
+from minitrain.models.decoder import Stage
+from minitrain.nn import MoE
+from minitrain.parallel import fsdp, pipeline, recompute
+from minitrain.parallel.compiling import compile_block
+from minitrain.parallel.context import apply_context_parallel
+from minitrain.parallel.expert import apply_expert_parallel
+from minitrain.parallel.mesh import Mesh
+from minitrain.parallel.roles import check_roles
+from minitrain.parallel.tensor import apply_tensor_parallel
+
+
+def parallelize(
+    model: Decoder, mesh: Mesh, config: Config, dtype: torch.dtype, compiled: Collection[str] = ()
+) -> list[Stage]:
+    """Change `model` in place, and return the stages of the whole pipeline."""
+    dims = mesh.dims
+    # Checked on the whole model, so that all ranks reach the same verdict.
+    dims.check_model(model)
+    fsdp.check_sharing(model, dims)
+    if dims.tp > 1:
+        check_roles(model)
+    stages = pipeline.plan_stages(model, config)
+
+    pipeline.keep_only(model, stages[mesh.rank("pp") :: dims.pp])
+    if dims.tp > 1:
+        apply_tensor_parallel(model, mesh)
+    if dims.cp > 1:
+        apply_context_parallel(model, mesh)
+    if dims.ep * dims.etp > 1:
+        apply_expert_parallel(model, mesh)
+    for moe in model.modules():
+        if isinstance(moe, MoE) and dims.cp * dims.tp > 1:
+            row = mesh.groups["row"]
+            moe.sum_over_row = partial(torch_private.all_reduce, operation="sum", group=row)
+
+    settings = config.activation_checkpoint
+    for number, block in model.model.layers.items():
+        if settings.mode == "selective" and settings.selective_ac_option == "op":
+            recompute.recompute_cheap_ops(block)
+        if "model" in compiled:
+            compile_block(block, fsdp.experts_live_apart(dims))
+        # Outside the compiled block: a checkpoint around EP's graph break would run it all eagerly.
+        if recompute.recomputes_whole(settings, int(number)):
+            recompute.recompute_whole(block)
+    if "loss" in compiled and model.lm_head is not None:
+        torch_private.allow_compiled_variants(64)
+        model.lm_head.exponentiate = torch.compile(model.lm_head.exponentiate, dynamic=False)
+
+    policy = config.parallelism.fsdp_reshard_after_forward
+    reshard = policy == "always" or (policy == "default" and dims.pp == 1)
+    fsdp.apply_fsdp(model, mesh, dtype, reshard)
+    return stages

@@ -1,0 +1,101 @@
+"""FSDP2 and HSDP: parameters are sharded at rest, and gathered one unit at a time."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+
+from minitrain.errors import ReductionError
+from minitrain.models import Decoder
+from minitrain.nn import Experts
+from minitrain.parallel.dims import ParallelDims
+from minitrain.parallel.mesh import Mesh
+from minitrain.shards import local
+
+
+def experts_live_apart(dims: ParallelDims) -> bool:
+    """Whether experts are sharded over other ranks than the rest of their block."""
+    return dims.tp > 1 or dims.ep * dims.etp > 1
+
+
+def plan_units(model: Decoder, dims: ParallelDims) -> list[nn.Module]:
+    """The modules that are gathered as one, in the order of use. The root holds what is left."""
+    units = [
+        module
+        for block in model.model.layers.values()
+        for module in block.modules()
+        if module is block or (isinstance(module, Experts) and experts_live_apart(dims))
+    ]
+    if not model.config.tie_word_embeddings:
+        units = [model.model.embed_tokens, *units, model.lm_head]
+    return [unit for unit in units if unit is not None]
+
+
+def check_sharing(model: Decoder, dims: ParallelDims) -> None:
+    units = set(plan_units(model, dims))
+    prefixes = [f"{name}." for name, module in model.named_modules() if module in units]
+    first_seen: dict[nn.Parameter, tuple[str, list[str]]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        within = [prefix for prefix in prefixes if name.startswith(prefix)]
+        other, other_within = first_seen.setdefault(parameter, (name, within))
+        if other_within != within:
+            raise ReductionError(
+                f"The parameter {other} is also {name}, in another FSDP unit, and each unit would "
+                "reduce its gradient on its own. Share parameters only within one block.",
+                other,
+            )
+
+
+def apply_fsdp(model: Decoder, mesh: Mesh, dtype: torch.dtype, reshard: bool) -> None:
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    replicate = ("replicate",) if mesh.dims.replicate > 1 else ()
+    units = plan_units(model, mesh.dims)
+    for unit in (*reversed(units), model):  # inner units first
+        is_experts = isinstance(unit, Experts)
+        sharded = fully_shard(
+            unit,
+            mesh=mesh.experts[(*replicate, "efsdp")] if is_experts else mesh.dense[(*replicate, "fsdp")],
+            mp_policy=policy,
+            # Backward starts where forward ends, so the head would be gathered again at once.
+            reshard_after_forward=reshard and unit not in (model, model.lm_head),
+            shard_placement_fn=_placement(mesh.dims.efsdp if is_experts else mesh.dims.fsdp),
+        )
+        # The loss is already divided by the global count of labels: every reduction is a sum.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+    if experts_live_apart(mesh.dims) and mesh.dims.pp == 1:
+        _prefetch_whole_blocks(model)
+
+
+def _placement(ranks: int) -> Callable[[nn.Parameter], Shard]:
+    def place(parameter: nn.Parameter) -> Shard:
+        # A stack of a few experts would leave most ranks holding padding.
+        shape = local(parameter).shape
+        return Shard(int(len(shape) == 3 and shape[0] % ranks != 0 and shape[1] % ranks == 0))
+
+    return place
+
+
+def _prefetch_whole_blocks(model: Decoder) -> None:
+    """FSDP2 relies on the host running ahead of the GPU, which EP's wait for sizes prevents."""
+    blocks = [units_of(block) for block in model.model.layers.values()]
+    for earlier, later in pairwise(blocks):
+        earlier[0].set_modules_to_forward_prefetch(later)
+        later[0].set_modules_to_backward_prefetch(earlier)
+
+
+def units_of(module: nn.Module) -> list[FSDPModule]:
+    return [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
+
+
+def before_backward(units: list[FSDPModule], is_last: bool, pipelined: bool) -> None:
+    """Replicas meet once a step. So do a pipeline's shards, whose microbatches are many."""
+    for unit in units:
+        if pipelined:
+            unit.set_requires_gradient_sync(is_last, recurse=False)
+            unit.set_reshard_after_backward(is_last, recurse=False)
+        unit.set_requires_all_reduce(is_last, recurse=False)
+    units[0].set_is_last_backward(is_last or not pipelined)

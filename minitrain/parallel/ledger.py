@@ -1,0 +1,140 @@
+"""Keep account of each gradient, by name: produced, reduced once over each axis, consumed.
+
+A misuse of the step's calls raises at once. A fault that one rank may have alone is noted in
+`fault` and made harmless, so that all ranks reach the update and raise it there together.
+"""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from minitrain.errors import ReductionError
+from minitrain.parallel.fsdp import units_of
+from minitrain.shards import local
+from minitrain.torch_private import Gathered, before_fsdp_reduces
+
+
+class Ledger:
+    def __init__(self, model: nn.Module) -> None:
+        self.step = 1
+        self.parameters = dict(model.named_parameters())
+        self.produced: set[str] = set()
+        self.fault: ReductionError | None = None
+        self._inside_fsdp: set[str] = set()  # produced, but not yet summed over shards and replicas
+        self._reduced = False
+        self._names = {parameter: name for name, parameter in self.parameters.items()}
+        self._watched: set[Tensor] = set()
+
+        for name, parameter in self.parameters.items():
+            if parameter.requires_grad:
+                parameter.register_hook(partial(self._on_gradient, name))
+                parameter.register_post_accumulate_grad_hook(partial(self._on_fsdp_sum, name))
+        for unit in units_of(model):
+            assert isinstance(unit, nn.Module)
+            before_fsdp_reduces(unit, self._complete_unit)
+
+    def require_open(self, action: str) -> None:
+        if self._reduced:
+            raise self._already_reduced(self._first_name(), action)
+
+    def close(self) -> None:
+        """The step's gradients are complete."""
+        self.require_open("reduce_gradients() was called again")
+        if not self.produced:
+            raise self._error(
+                self._first_name(),
+                "has no gradient to reduce in step {step}. Call forward_backward() first.",
+            )
+        self._reduced = True
+        for name, parameter in self.parameters.items():
+            if name in self._inside_fsdp:
+                self._note(
+                    name,
+                    "has a gradient on rank {rank} in step {step} that was not reduced over the "
+                    "fsdp and replicate axes. FSDP's gradient sync was probably left off.",
+                )
+            self._check(name, parameter)
+
+    def consume(self) -> None:
+        """The gradients are about to be used."""
+        if not self._reduced:
+            raise self._error(
+                self._first_name(),
+                "has not been reduced in step {step} (rank {rank}). "
+                "Call reduce_gradients() between forward_backward() and update().",
+            )
+        for name, parameter in self.parameters.items():
+            self._check(name, parameter)
+
+    def reset(self, step: int) -> None:
+        self.step, self.fault, self._reduced = step, None, False
+        self.produced.clear()
+        self._inside_fsdp.clear()
+
+    def _on_gradient(self, name: str, _tensor: Tensor) -> None:
+        if self._reduced:
+            raise self._already_reduced(name, "another backward pass reached it")
+        self.produced.add(name)
+        self._inside_fsdp.add(name)
+
+    def _on_fsdp_sum(self, name: str, _parameter: Tensor) -> None:
+        self._inside_fsdp.discard(name)
+
+    def _complete_unit(self, parameters: list[Gathered]) -> None:
+        """FSDP2 packs the gradients that exist, so one missing on one rank would shift the rest."""
+        for sharded, whole in parameters:
+            if not whole.requires_grad:
+                continue
+            name = self._names[sharded]
+            self._check(name, whole)
+            if whole.grad is None:
+                whole.grad = torch.zeros_like(whole)
+            elif whole not in self._watched:
+                self._on_gradient(name, whole.grad)
+            # FSDP2 makes the gathered parameter on first use, so it cannot be hooked sooner.
+            if whole not in self._watched:
+                self._watched.add(whole)
+                whole.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
+
+    @torch.no_grad()
+    def _check(self, name: str, parameter: Tensor) -> None:
+        if parameter.grad is not None and _form(parameter.grad) != _form(parameter):
+            found, expected = (_describe(tensor) for tensor in (parameter.grad, parameter))
+            self._note(
+                name,
+                f"has a malformed gradient on rank {{rank}} in step {{step}}: found {found}, "
+                f"expected {expected}. A hook or the loop has probably replaced its .grad.",
+            )
+            parameter.grad = torch.zeros_like(parameter)
+
+    def _first_name(self) -> str:
+        trainable = (name for name, parameter in self.parameters.items() if parameter.requires_grad)
+        return next(trainable, next(iter(self.parameters)))
+
+    def _already_reduced(self, name: str, action: str) -> ReductionError:
+        return self._error(
+            name,
+            f"has already been reduced in step {{step}} (rank {{rank}}), and then {action}. "
+            "A step is forward_backward(), reduce_gradients() once, then update().",
+        )
+
+    def _note(self, name: str, text: str) -> None:
+        self.fault = self.fault or self._error(name, text)
+
+    def _error(self, name: str, text: str) -> ReductionError:
+        text = text.format(step=self.step, rank=dist.get_rank())
+        return ReductionError(f"The parameter {name} {text}", name)
+
+
+def _form(tensor: Tensor) -> tuple:
+    placements = tensor.placements if isinstance(tensor, DTensor) else None
+    return tensor.dtype, tensor.shape, local(tensor).dtype, local(tensor).shape, placements
+
+
+def _describe(tensor: Tensor) -> str:
+    placed = list(tensor.placements) if isinstance(tensor, DTensor) else "a plain tensor"
+    values = local(tensor)
+    return f"{values.dtype} of shape {list(tensor.shape)} ({list(values.shape)} here) as {placed}"

@@ -1,0 +1,45 @@
+"""One mesh of ranks, seen in two ways: by dense parameters and by experts."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from minitrain.parallel.dims import ParallelDims
+
+
+class Mesh:
+    def __init__(self, dims: ParallelDims, device: torch.device, timeout: timedelta) -> None:
+        self.dims, self.device, self._timeout = dims, device, timeout
+        self.groups: dict[str, dist.ProcessGroup] = {}
+        self._alone: dist.ProcessGroup | None = None
+        outer = {"pp": dims.pp, "replicate": dims.replicate}
+        self.dense = self._view(outer | {"fsdp": dims.fsdp, "tp": dims.tp})
+        self.experts = self._view(outer | {"efsdp": dims.efsdp, "ep": dims.ep, "etp": dims.etp})
+
+        ranks = torch.arange(dims.world_size)
+        self._add_group("cp", ranks.view(-1, dims.cp, dims.tp), dim=1)
+        self._add_group("row", ranks.view(-1, dims.cp * dims.tp), dim=1)
+        self._add_group("dispatch", ranks.view(-1, dims.ep * dims.etp), dim=1)
+        self.dp_rank = dist.get_rank() // (dims.cp * dims.tp) % dims.dp
+
+    def rank(self, axis: str) -> int:
+        return self.groups[axis].rank()
+
+    def _view(self, degrees: dict[str, int]) -> DeviceMesh:
+        ranks = torch.arange(self.dims.world_size).view(*degrees.values())
+        for dim, axis in enumerate(degrees):
+            if axis not in self.groups:
+                self._add_group(axis, ranks, dim)
+        groups = [self.groups[axis] for axis in degrees]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=(*degrees,))
+
+    def _add_group(self, axis: str, ranks: torch.Tensor, dim: int) -> None:
+        """Make this rank's group only. `init_device_mesh` has every rank walk through them all."""
+        lines = ranks.movedim(dim, -1).reshape(-1, ranks.shape[dim])
+        members = lines[(lines == dist.get_rank()).any(-1)][0].tolist()
+        if len(members) > 1 or self._alone is None:
+            group = dist.new_group(members, self._timeout, use_local_synchronization=True)
+            self._alone = self._alone if len(members) > 1 else group
+        self.groups[axis] = group if len(members) > 1 else self._alone

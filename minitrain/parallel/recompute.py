@@ -1,0 +1,58 @@
+"""Activation checkpointing: trade a second forward pass for the memory of the first."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+from minitrain.config.schema import ActivationCheckpoint
+from minitrain.nn import MoE
+from minitrain.parallel.wrap import wrap_forward
+
+
+def recomputes_whole(settings: ActivationCheckpoint, number: int) -> bool:
+    """Whether layer `number` keeps only its input."""
+    if settings.mode == "selective" and settings.selective_ac_option != "op":
+        return (number + 1) % int(settings.selective_ac_option) == 0
+    return settings.mode == "full"
+
+
+def recompute_whole(block: nn.Module) -> None:
+    wrap_forward(block, partial(checkpoint, use_reentrant=False))
+
+
+def recompute_cheap_ops(block: nn.Module) -> None:
+    """Works on the block's parts, so that routing and all-to-alls never run twice."""
+    for child in block.children():
+        parts = [child.experts, child.shared_experts] if isinstance(child, MoE) else [child]
+        for part in parts:
+            if part is not None and any(parameter.ndim > 1 for parameter in part.parameters()):
+                wrap_forward(part, _selectively)
+
+
+def _selectively(forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=_contexts, **kwargs)
+
+
+def _contexts() -> Any:
+    matmuls: Counter[bool] = Counter()
+    aten = torch.ops.aten
+    is_matmul = (aten.mm.default, aten.addmm.default, torch.ops.minitrain.grouped_matmul.default)
+
+    def policy(context: Any, op: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
+        """Keep attention's result and every second matmul's, as torchtitan does."""
+        keep = "scaled_dot_product" in str(op) or "flex_attention" in str(op)
+        if op in is_matmul:
+            matmuls[context.is_recompute] += 1
+            keep = matmuls[context.is_recompute] % 2 == 1
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)

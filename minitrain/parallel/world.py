@@ -1,0 +1,116 @@
+"""The ranks of a job: joining them, and making them fail together."""
+
+import atexit
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from minitrain.config import Config
+from minitrain.errors import CommError, MinitrainError
+from minitrain.parallel import machine
+from minitrain.parallel.dims import ParallelDims
+from minitrain.parallel.mesh import Mesh
+
+# Start-up may tokenise for hours. A rank that dies meanwhile is noticed without any timeout.
+_PATIENT = timedelta(days=7)
+
+
+class Channel:
+    """All ranks, on a gloo group of their own, for talk that must not mix with training's."""
+
+    def __init__(self) -> None:
+        self.group = dist.new_group(backend="gloo", timeout=_PATIENT)
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * self.group.size()
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+    def from_first(self, value: Any) -> Any:
+        """Rank 0's value."""
+        values = [value]
+        dist.broadcast_object_list(values, 0, self.group)
+        return values[0]
+
+    def raise_if_any(self, error: Exception | None) -> None:
+        """If any rank brings an error, every rank raises one."""
+        failures = torch.tensor(int(error is not None))
+        dist.all_reduce(failures, group=self.group)
+        if not failures:
+            return
+        is_bug = error is not None and not isinstance(error, MinitrainError)
+        shared = CommError(f"Rank {self.group.rank()} failed with {error!r}.") if is_bug else error
+        first = next(filter(None, self.gather(shared)))
+        raise error if error is not None and is_bug else first
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Fail together, and leave together. The body must not wait for other ranks."""
+        try:
+            yield
+        except Exception as error:
+            self.raise_if_any(error)
+        self.raise_if_any(None)
+
+
+class World:
+    def __init__(self, config: Config) -> None:
+        self.comm = config.comm
+        self.device = machine.claim_device(config)
+        if not dist.is_initialized():
+            _join(self.device, timedelta(seconds=self.comm.init_timeout_seconds))
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.control, self.storage = _channels(dist.group.WORLD)
+        self.control.group.set_timeout(_PATIENT)
+        self.storage.group.set_timeout(timedelta(seconds=self.comm.save_timeout_seconds))
+
+    def mesh(self, dims: ParallelDims) -> Mesh:
+        timeout = timedelta(seconds=self.comm.init_timeout_seconds)
+        return _mesh(dist.group.WORLD, dims, self.device, timeout)
+
+    def set_timeout(self, mesh: Mesh, seconds: float) -> None:
+        for group in (dist.group.WORLD, self.control.group, *mesh.groups.values()):
+            group.set_timeout(timedelta(seconds=seconds))  # type: ignore[union-attr]
+
+    def compute_dtype(self, choice: str) -> torch.dtype:
+        if choice == "auto":
+            all_fast = all(self.control.gather(machine.is_fast_at_bfloat16(self.device)))
+            return torch.bfloat16 if all_fast else torch.float32
+        return getattr(torch, choice)
+
+
+# Process groups live as long as the process, so one trainer after another shares them.
+@functools.cache
+def _channels(_world: object) -> tuple[Channel, Channel]:
+    return Channel(), Channel()
+
+
+@functools.cache
+def _mesh(_world: object, dims: ParallelDims, device: torch.device, timeout: timedelta) -> Mesh:
+    return Mesh(dims, device, timeout)
+
+
+def _join(device: torch.device, timeout: timedelta) -> None:
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    store: dist.Store = dist.HashStore()
+    if size > 1:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+        # After a restart, torchrun's store still holds the addresses of the dead ranks.
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    machine.choose_gloo_interface(one_host=size == int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    _mesh.cache_clear()
+    _channels.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,138 @@
+"""Run a global batch through this rank's part of the model, one microbatch after another."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from minitrain.batch import Batch, BatchPlan, count_rows
+from minitrain.models import Decoder
+from minitrain.models.decoder import Output, Stage
+from minitrain.nn import MoE
+from minitrain.parallel import Mesh, fsdp
+from minitrain.parallel.anchors import Anchors, with_side_loss
+from minitrain.parallel.context import own_tokens
+from minitrain.parallel.pipeline import Pipeline, StageRun
+from minitrain.parallel.roles import regions
+from minitrain.parallel.watch import Watch
+
+
+@dataclass
+class Tally:
+    """This rank's share of what a step adds up. Summed over all ranks, it is the batch's total."""
+
+    loss: Tensor
+    balance_loss: Tensor
+    loads: dict[int, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def empty(cls, device: torch.device) -> "Tally":
+        return cls(*torch.zeros(2, dtype=torch.float64, device=device))
+
+
+class Passes:
+    def __init__(
+        self,
+        model: Decoder,
+        stages: list[Stage],
+        mesh: Mesh,
+        plan: BatchPlan,
+        dtype: torch.dtype,
+        watch: Watch,
+        compiled: bool,
+    ) -> None:
+        self.model, self.stages, self.mesh, self.plan, self.watch = model, stages, mesh, plan, watch
+        self.pipeline = Pipeline(stages, mesh, dtype) if len(stages) > 1 else None
+        self.units = fsdp.units_of(model)
+        # A compiled block is one node to autograd, so there the units are enough.
+        inner = [] if compiled else _modules_with_collectives(model)
+        self.anchors = Anchors([*self.units[1:], *inner])  # type: ignore[list-item]
+
+    def forward_backward(self, batch: Batch, tally: Tally, balance_weight: float) -> None:
+        """Sum everywhere, divide once: by the labels, and the rows, of the whole global batch."""
+        labels, rows = max(count_labels(batch), 1), count_rows(batch)
+        microbatches = self._microbatches(batch)
+        backwards_left = len(microbatches) * len(self.stages) // self.mesh.dims.pp
+
+        def before_backward(_grad: Tensor) -> None:
+            nonlocal backwards_left
+            backwards_left -= 1
+            fsdp.before_backward(self.units, backwards_left == 0, self.pipeline is not None)
+
+        def run(stage: Stage, number: int, hidden: Tensor | None) -> Tensor:
+            self.anchors.start(self.mesh.device)
+            value, routing = self._forward(microbatches[number], stage, hidden)
+            side_loss = self.anchors.finish()
+            for layer, (load, balance_loss) in routing.items():
+                tally.loads[layer] = tally.loads.get(layer, 0) + load
+                tally.balance_loss += balance_loss.detach() / rows
+                if balance_weight:
+                    side_loss = side_loss + balance_loss * (balance_weight / rows)
+            if stage.last:
+                value = value / labels
+                tally.loss += value.detach()
+            value = with_side_loss(value, side_loss)
+            value.register_hook(before_backward)
+            return value
+
+        with torch.enable_grad():
+            self._run_all(run, microbatches)
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch) -> Tensor:
+        """This rank's share of the batch's summed loss. Nothing else is changed or counted."""
+        microbatches = self._microbatches(batch)
+        loss = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+
+        def run(stage: Stage, number: int, hidden: Tensor | None) -> Tensor:
+            value, _ = self._forward(microbatches[number], stage, hidden)
+            if stage.last:
+                loss.add_(value)
+            return value
+
+        self._run_all(run, microbatches)
+        self.reshard()
+        return loss
+
+    def reshard(self) -> None:
+        """After a forward pass with no backward, some units would keep their gathered weights."""
+        for unit in self.units:
+            unit.reshard()
+
+    def _microbatches(self, batch: Batch) -> list[dict[str, Tensor]]:
+        plan = dataclasses.replace(self.plan, rows=count_rows(batch))
+        return [own_tokens(part, self.mesh) for part in plan.cut(batch, self.mesh.dp_rank)]
+
+    def _forward(self, inputs: dict[str, Tensor], stage: Stage, hidden: Tensor | None) -> Output:
+        inputs = {key: _to_device(value, self.mesh.device) for key, value in inputs.items()}
+        with self.watch.phase("forward"):
+            return self.model(**inputs | ({} if hidden is None else {"x": hidden}), stage=stage)
+
+    def _run_all(self, run: StageRun, microbatches: list[dict[str, Tensor]]) -> None:
+        if self.pipeline:
+            hidden_shape = (*microbatches[0]["is_token"].shape, self.model.config.hidden_size)
+            with self.watch.phase("pipeline"):
+                self.pipeline.run(run, len(microbatches), hidden_shape)
+            return
+        for number in range(len(microbatches)):
+            loss = run(self.stages[0], number, None)
+            if torch.is_grad_enabled():
+                with self.watch.phase("backward"):
+                    loss.backward()
+
+
+def count_labels(batch: Batch) -> int:
+    return int((batch["labels"] >= 0).sum())
+
+
+def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    # From pinned memory the copy is queued like a kernel, and the host runs on.
+    pinned = tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+    return pinned.to(device, non_blocking=True)
+
+
+def _modules_with_collectives(model: Decoder) -> list[nn.Module]:
+    blocks = model.model.layers.values()
+    tp_regions = [module for block in blocks for module in regions(model.spec, block).values()]
+    return tp_regions + [module for module in model.modules() if isinstance(module, MoE)]

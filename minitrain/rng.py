@@ -1,0 +1,61 @@
+"""Random numbers that depend on a key and an element's global index, and on nothing else.
+
+There is no generator and no state, so a rank draws just its own shard, on any device, and gets
+the values that one process would have drawn there.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from minitrain.shards import Box
+
+
+def key(*parts: object) -> int:
+    """An int32 that stands for `parts`."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+class Counters(NamedTuple):
+    """A scrambled global index for each row and each column of a box."""
+
+    rows: Tensor
+    columns: Tensor
+
+    @classmethod
+    def of(cls, box: Box, seed: int, name: str, device: torch.device) -> "Counters":
+        spans = [torch.arange(part.start, part.stop, device=device) for part in box.slices]
+        rows = torch.zeros(1, dtype=torch.int64, device=device)
+        for span, length in zip(spans[:-1], box.shape):
+            rows = (rows[:, None] * length + span).flatten()
+        columns = spans[-1] if spans else rows
+        return cls(
+            _scramble(rows.int() ^ key(seed, name, "row")),
+            _scramble(columns.int() ^ key(seed, name, "column")),
+        )
+
+    def of_rows(self, rows: slice) -> "Counters":
+        return Counters(self.rows[rows], self.columns)
+
+    def bits(self, draw: Tensor | int = 0) -> Tensor:
+        """32 random bits per element. Each value of `draw` gives new ones."""
+        return _scramble((self.rows + draw)[:, None] + self.columns)
+
+    def normal(self) -> Tensor:
+        # 23 bits and a half are exact in float32, and stay strictly between -1 and 1.
+        uniform = (self.bits() >> 9).float().add_(0.5).mul_(2.0**-22)
+        return uniform.erfinv_().mul_(2**0.5)
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """A bijection on int32, in place. The constants are those of Chris Wellons' lowbias32."""
+    # The masks turn torch's arithmetic shift into a logical one.
+    x ^= (x >> 16) & 0xFFFF
+    x *= 0x7FEB352D
+    x ^= (x >> 15) & 0x1FFFF
+    x *= 0x846CA68B - 2**32
+    x ^= (x >> 16) & 0xFFFF
+    return x

@@ -1,0 +1,80 @@
+"""The dump folder: one run at a time, seen by all ranks, and never two runs' curves in one."""
+
+import fcntl
+import itertools
+import logging
+import os
+import socket
+import uuid
+from pathlib import Path
+
+from minitrain.config import Config, to_toml
+from minitrain.errors import ConfigError
+from minitrain.parallel import World
+
+logger = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, config: Config, world: World) -> None:
+        self.path, self.world = Path(config.job.dump_folder).expanduser(), world
+        self._key = f'job.dump_folder = "{config.job.dump_folder}"'
+        self._lock: int | None = None
+        self.run_id = world.control.from_first(uuid.uuid4().hex)
+
+        probe = self.path / f".probe-{self.run_id}"
+        with world.control.together():
+            if world.rank == 0:
+                self._claim(probe)
+        try:
+            with world.control.together():
+                if not probe.exists():
+                    raise ConfigError(
+                        f"{self._key} is not shared: rank {world.rank} on {socket.gethostname()} "
+                        "does not see what rank 0 wrote there. Use a folder that all hosts mount."
+                    )
+        finally:
+            if world.rank == 0:
+                probe.unlink()
+
+    def _claim(self, probe: Path) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            # The system drops this lock with the process, so a killed run leaves no stale one.
+            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise ConfigError(f"{self._key} cannot be written: {error.strerror}.") from None
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise ConfigError(
+                f"{self._key} is in use by another run. Stop that run, or choose another folder."
+            ) from None
+        except OSError as error:
+            logger.warning("%s cannot be locked against a second run: %s", self._key, error)
+        probe.touch()
+
+    def begin(self, config: Config, resumed_run: str | None) -> None:
+        """Record the config. Curves that belong to another run are moved out of the way."""
+        self.run_id = resumed_run or self.run_id
+        if self.world.rank != 0:
+            return
+        marker = self.path / ".run_id"
+        owner = marker.read_text() if marker.exists() else resumed_run
+        curves = [self.path / "metrics.jsonl", self.path / config.metrics.save_tb_folder]
+        curves = [path for path in curves if path.exists() and self.path in path.parents]
+        if owner != self.run_id and curves:
+            numbered = (self.path / "earlier_runs" / str(n) for n in itertools.count(1))
+            archive = next(path for path in numbered if not path.exists())
+            archive.mkdir(parents=True)
+            for path in filter(Path.exists, [*curves, self.path / "config.toml"]):
+                path.rename(archive / path.name)
+            logger.info("Moved an earlier run's curves to %s", archive)
+        if owner != self.run_id or not marker.exists():
+            marker.write_text(self.run_id)
+        (self.path / "config.toml").write_text(to_toml(config), encoding="utf-8")
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None

@@ -1,0 +1,62 @@
+"""Where a rank's piece of a tensor lies within the whole."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+@dataclass(frozen=True)
+class Box:
+    """A block of `size` elements at `offset` in a tensor of `shape`."""
+
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + n) for start, n in zip(self.offset, self.size))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's values."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """A two-dimensional view that keeps the last dimension. Empty shards have one too."""
+    return tensor.view(math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:]))
+
+
+def cuts(tensor: Tensor) -> dict[str, int]:
+    """The tensor dimension that each mesh axis cuts, innermost axis first."""
+    if not isinstance(tensor, DTensor):
+        return {}
+    placed = reversed(list(zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements)))
+    return {axis: placement.dim for axis, placement in placed if hasattr(placement, "dim")}
+
+
+def box_of(tensor: Tensor) -> Box:
+    offset, size = [0] * tensor.ndim, list(tensor.shape)
+    # TP and EP cut first; FSDP then cuts their piece again. Each cuts as torch.chunk does.
+    for axis, dim in cuts(tensor).items():
+        assert isinstance(tensor, DTensor)
+        mesh = tensor.device_mesh
+        piece = math.ceil(size[dim] / mesh.size((mesh.mesh_dim_names or ()).index(axis)))
+        start = min(piece * mesh.get_local_rank(axis), size[dim])
+        offset[dim] += start
+        size[dim] = min(piece, size[dim] - start)
+    return Box(tuple(tensor.shape), tuple(offset), tuple(size))
+
+
+def placed_like(tensor: Tensor, values: Tensor, shape: tuple[int, ...], placements: list) -> Tensor:
+    """`values` as this rank's piece of a tensor of `shape` on `tensor`'s mesh."""
+    if not isinstance(tensor, DTensor):
+        return values
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(
+        values, tensor.device_mesh, placements, shape=torch.Size(shape), stride=stride
+    )

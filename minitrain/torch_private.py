@@ -1,0 +1,81 @@
+"""Every private PyTorch name that minitrain uses, each with its reason.
+
+tests/test_torch_private.py fails when one of them moves.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import Tensor, nn
+
+
+# torch.compile can trace only the functional collectives. Two were renamed after 2.11.
+def all_gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    gather = getattr(functional, "all_gather_single", functional.all_gather_tensor)
+    return functional.wait_tensor(gather(x, 0, group))
+
+
+def reduce_scatter(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    scatter = getattr(functional, "reduce_scatter_single", functional.reduce_scatter_tensor)
+    return functional.wait_tensor(scatter(x, "sum", 0, group))
+
+
+def all_reduce(x: Tensor, operation: str, group: dist.ProcessGroup) -> Tensor:
+    return functional.wait_tensor(functional.all_reduce(x, operation, group))
+
+
+def all_to_all(
+    x: Tensor, receive: list[int] | None, send: list[int] | None, group: dist.ProcessGroup
+) -> Tensor:
+    return functional.wait_tensor(functional.all_to_all_single(x, receive, send, group))
+
+
+class Gathered(NamedTuple):
+    """One parameter of an FSDP unit whose backward has just run."""
+
+    sharded: nn.Parameter
+    whole: nn.Parameter
+
+
+def before_fsdp_reduces(unit: nn.Module, hook: Callable[[list[Gathered]], None]) -> None:
+    """Call `hook` between a unit's backward and its reduce-scatter.
+
+    That is the last moment to mend or name a missing or malformed gradient, before FSDP2 packs
+    it into a buffer with the others. FSDP2 has no hook there.
+    """
+    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:  # type: ignore[operator]
+        return
+    post_backward = group.post_backward
+
+    def hooked(*unused: Any) -> None:
+        # FSDP2 also calls this for units that the backward pass never entered.
+        if group._training_state.name == "PRE_BACKWARD":
+            hook([Gathered(p.sharded_param, p.unsharded_param) for p in group.fsdp_params])
+        post_backward()
+
+    group.post_backward = hooked
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Each tensor's norm, in a few kernel launches. The public function gives only their total."""
+    return list(torch._foreach_norm(tensors))
+
+
+def let_rows_vary(tensor: Tensor) -> None:
+    """Compile once for every length of the first dimension; `dynamic=True` would free them all."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def allow_compiled_variants(count: int) -> None:
+    """Past the default of 8 variants of one function, torch.compile falls back to eager."""
+    torch._dynamo.config.recompile_limit = max(count, torch._dynamo.config.recompile_limit)
+
+
+def join_fake_world(rank: int, size: int) -> None:
+    """Become one rank of `size` without starting the others. Collectives then do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())

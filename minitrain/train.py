@@ -1,0 +1,85 @@
+"""One rank of a training job: `python -m minitrain.train`, by itself or under torchrun."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from minitrain.config import load_config
+from minitrain.config.describe import describe_keys
+from minitrain.errors import MinitrainError
+from minitrain.interrupts import STOP_SIGNALS
+
+# Names a folder in which ranks leave their errors, for the launcher to show each just once.
+ERROR_FOLDER = "MINITRAIN_ERROR_FOLDER"
+
+USAGE = """\
+usage: minitrain train --config FILE [--section.key VALUE ...]
+
+FILE is a path or the name of a shipped config, such as debug.toml. A boolean may stand bare:
+--checkpoint.enable, --checkpoint.no-enable.
+
+variables:
+  CONFIG_FILE    the same as --config
+  NGPU           ranks on this host (default: every GPU, or 2 CPU ranks, or as the degrees need)
+  NNODES         hosts (default: 1)
+  RDZV_ENDPOINT  HOST:PORT at which several hosts meet
+  LOG_RANK       whose log is shown (default: 0)
+
+keys:
+"""
+
+
+def exit_on_help(arguments: list[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        print(USAGE + describe_keys())
+        sys.exit(0)
+
+
+def main(arguments: list[str]) -> None:
+    exit_on_help(arguments)
+    follow_launcher()
+    # Until the loop takes them over, there is nothing to save and these simply end the rank.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        config = load_config(arguments)
+        from minitrain.trainer import Trainer  # after the config, whose mistakes need no torch
+
+        trainer = Trainer(config)
+        # For good: a signal that comes as the job ends must not turn its success into a failure.
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: trainer.request_stop())
+        trainer.train()
+    except MinitrainError as error:
+        fail(error)
+
+
+def fail(error: MinitrainError) -> NoReturn:
+    message = f"{type(error).__name__}: {error}\n"
+    if folder := os.environ.get(ERROR_FOLDER):
+        Path(folder, f"{time.time_ns()}-{os.getpid()}").write_text(message, encoding="utf-8")
+    else:
+        sys.stderr.write(message)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # An orderly exit would wait for process groups whose other ends may be gone.
+    os._exit(1)
+
+
+def follow_launcher() -> None:
+    """Ranks have sessions of their own, and would train on after their torchrun was killed."""
+
+    def watch(launcher: int) -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,269 @@
+"""Wire the parts together, and run the loop."""
+
+import dataclasses
+import logging
+import time
+
+from minitrain import checkpoint
+from minitrain.batch import Batch, BatchPlan
+from minitrain.checkpoint.export import Export
+from minitrain.checkpoint.state import count_bytes
+from minitrain.checkpoint.store import require_room
+from minitrain.config import Config, to_toml, with_settings
+from minitrain.data import Loader, load_data, load_tokenizer
+from minitrain.errors import DataError
+from minitrain.interrupts import on_stop_signal
+from minitrain.logs import set_up_logging
+from minitrain.metrics import Metrics
+from minitrain.models import build_model
+from minitrain.models.hf import Pretrained
+from minitrain.models.initialize import allocate, initialize
+from minitrain.models.outline import Outline
+from minitrain.optim import AdamW
+from minitrain.parallel import ParallelDims, World, parallelize
+from minitrain.parallel.machine import compiled_components
+from minitrain.parallel.replicas import find_drift
+from minitrain.parallel.watch import Watch
+from minitrain.passes import Passes
+from minitrain.profiling import profiled
+from minitrain.run_folder import RunFolder
+from minitrain.step import Stepper, StepResult
+from minitrain.summary import as_table, describe_layout
+from minitrain.validate import validate
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    """This rank's part of a run. Every rank makes one, and calls the same methods in order."""
+
+    def __init__(self, config: Config) -> None:
+        set_up_logging(color=not config.metrics.disable_color_printing)
+        self.config = config
+        self.world = World(config)
+        self.dims = ParallelDims.of(config.parallelism, self.world.size)
+        self._watch = Watch(on_gpu=self.world.device.type == "cuda")
+        self._signalled = False
+        with self._watch.phase("start-up"):
+            self.folder = RunFolder(config, self.world)
+            try:
+                self._set_up()
+            except BaseException:
+                self.folder.release()
+                raise
+
+    def _set_up(self) -> None:
+        """Whatever can be wrong is found here, the cheap checks first."""
+        config, world = self.config, self.world
+        together = world.control.together
+        self.mesh = world.mesh(self.dims)
+        self.dtype = world.compute_dtype(config.training.mixed_precision_param)
+        store = checkpoint.Store(self.folder.path / config.checkpoint.folder)
+        start = checkpoint.find_start(config.checkpoint, store, world)
+        resumed = start.manifest if start and not start.weights_only else None
+        self.progress = dataclasses.replace(resumed.progress) if resumed else checkpoint.Progress()
+
+        with together():
+            earlier_rows = resumed.config["training"]["global_batch_size"] if resumed else None
+            self.plan = BatchPlan.of(config, self.dims.dp, earlier_rows)
+            self.model = build_model(config.model)
+            self.outline = Outline.of(self.model, config.training.seq_len)
+            pretrained = None
+            if start:
+                start.check_model(self.outline)
+            elif config.model.from_pretrained:
+                pretrained = Pretrained(config.model.from_pretrained, self.model)
+            compiled = compiled_components(config, self.outline.n_parameters)
+            stages = parallelize(self.model, self.mesh, config, self.dtype, compiled)
+
+        with together():
+            tokenizer, vocab_size = load_tokenizer(config), self.model.config.vocab_size
+            recorded = resumed.data if resumed else None
+            self.data = load_data(config, tokenizer, vocab_size, self.plan.rows, recorded)
+            if start:
+                start.check_data(self.data.record, config.checkpoint.allow_data_change)
+        self._require_same_data()
+
+        with together():
+            allocate(self.model, world.device)
+            if pretrained:
+                pretrained.load_into(self.model)
+            elif not start:
+                initialize(self.model, config.training.seed)
+            named, seed = self.model.named_parameters(), config.training.seed
+            self.optimizer = AdamW(named, config.optimizer, seed, "optimizer" in compiled)
+            self._state = checkpoint.State(self.outline, self.model, self.optimizer)
+            self._state.check()
+            self._export = Export(self.outline, config.checkpoint.export_dtype)
+            if world.rank == 0 and config.checkpoint.enable:
+                store.prepare(count_bytes(self._state.declared()))
+            if world.rank == 0 and self._exports:
+                require_room(self.folder.path, self._export.size + 4 * self.outline.n_parameters)
+        if start:
+            checkpoint.load(start, self._state, world)
+
+        self._saver = checkpoint.Saver(
+            store, world, config.checkpoint.keep_latest_k, self.data.tokenizer
+        )
+        self._passes = Passes(
+            self.model, stages, self.mesh, self.plan, self.dtype, self._watch, "model" in compiled
+        )
+        self._stepper = Stepper(
+            config, world, self.outline, self._passes, self.optimizer, self.progress
+        )
+        self._loader = Loader(self.data, self.plan.rows, self.progress.position)
+        self._resolved = with_settings(config, {"training.global_batch_size": self.plan.rows})
+        with together():
+            self.folder.begin(self._resolved, resumed.run_id if resumed else None)
+            flops = self.outline.flops_per_token
+            self._metrics = Metrics(config, self.folder.path, world, flops, self.progress.step)
+        self._set_timeout(config.comm.init_timeout_seconds)
+
+        compute = f"{world.device.type}, {self.dtype}, {config.optimizer.state_dtype} moments"
+        origin = start and f"{'Resuming' if resumed else 'Weights'} from {start.folder}"
+        lines = [
+            *describe_layout(config, self.outline, self.dims, stages, self.plan),
+            ("compute", compute.replace("torch.", "") + (", compiled" if compiled else "")),
+            *(("data", line) for line in self.data.describe()),
+            ("start", origin or ""),
+            ("output", str(self.folder.path)),
+        ]
+        logger.info("%s\n", as_table(lines))
+        if config.job.print_config:
+            logger.info("%s", to_toml(self._resolved))
+
+    def train(self) -> None:
+        """Run up to `training.steps`, or until a signal asks to stop."""
+        try:
+            with on_stop_signal(lambda _: self.request_stop()):
+                while self.progress.step < self.config.training.steps:
+                    if self._step_and_report().stop_requested:
+                        break
+                with self._watch.phase("checkpoint"):
+                    self._saver.wait()
+                if self.progress.step < self.config.training.steps:
+                    logger.info("Stopped on request after step %d.", self.progress.step)
+                elif self._exports:
+                    self.export()
+        finally:
+            self.close()
+
+    def _step_and_report(self) -> StepResult:
+        config, step = self.config, self.progress.step + 1
+        with profiled(config.profiling, self.folder.path, step, self.world.rank):
+            began = time.perf_counter()
+            batch = self.next_batch()
+            fetched = time.perf_counter()
+            self.forward_backward(batch)
+            self.reduce_gradients()
+            result = self.update()
+            self._metrics.count(result, time.perf_counter() - began, fetched - began)
+
+        is_last = step == config.training.steps
+        validates = config.validation.enable and (is_last or step % config.validation.freq == 0)
+        val_loss = self.validate() if validates else None
+        ends = is_last or result.stop_requested
+        if step == 1 or step % config.metrics.log_freq == 0 or ends or validates or result.skipped:
+            sources = self.data.progress(self.progress.position)
+            self._metrics.log(result, self.progress, val_loss, sources)
+        # After the log, so that a checkpoint's rows are on disk before it is.
+        if config.checkpoint.enable and (ends or step % config.checkpoint.interval == 0):
+            self._save(background=config.checkpoint.async_mode != "disabled" and not ends)
+        return result
+
+    def train_step(self) -> StepResult:
+        self.forward_backward(self.next_batch())
+        self.reduce_gradients()
+        return self.update()
+
+    def next_batch(self) -> Batch:
+        """The next global batch, whole and the same on every rank."""
+        batch = next(self._loader)
+        self.progress.position = self._loader.position
+        return batch
+
+    def forward_backward(self, batch: Batch) -> None:
+        """Cut the global batch, and run this rank's microbatches."""
+        self._stepper.forward_backward(batch)
+
+    def reduce_gradients(self) -> None:
+        """Sum whatever backward has not. Call it exactly once before `update`."""
+        self._stepper.reduce_gradients()
+
+    def update(self) -> StepResult:
+        """Clip, step the optimizer and the schedule, and move the expert bias."""
+        # A failed save also ends the loop, whose last save then raises the failure on all ranks.
+        result = self._stepper.update(request_stop=self._signalled or self._saver.has_failed)
+        if self._watch.timeout != (timeout := self.config.comm.train_timeout_seconds):
+            self._set_timeout(timeout)
+        every = self.config.debug.check_replicas_freq
+        if every and result.step % every == 0:
+            self.check_replicas()
+        return result
+
+    def request_stop(self) -> None:
+        """Make `train` end after the current step, on all ranks. One rank's request is enough."""
+        self._signalled = True
+
+    def validate(self) -> float:
+        """The mean loss per label of the validation data."""
+        with self._watch.phase("validation"):
+            return validate(self._passes, self.data.validation_batches(self.plan.rows))
+
+    def check_replicas(self) -> None:
+        """Raise `ReductionError` on all ranks if the copies of any tensor differ."""
+        self._passes.reshard()
+        with self._watch.phase("replica check"):
+            drift = find_drift(self.model.tensors(), self.mesh, self.progress.step)
+            self.world.control.raise_if_any(drift)
+
+    def save(self) -> None:
+        """Write a checkpoint, and wait for it."""
+        self._save(background=False)
+
+    def _save(self, background: bool) -> None:
+        self._passes.reshard()
+        with self._watch.phase("checkpoint"):
+            self._saver.wait()
+            with self.world.control.together():
+                self._state.check()
+            self.check_replicas()
+            manifest = checkpoint.Manifest(
+                progress=dataclasses.replace(self.progress),
+                run_id=self.folder.run_id,
+                mesh=dataclasses.asdict(self.dims),
+                config=dataclasses.asdict(self._resolved),
+                model=self.outline.hf_config,
+                data=self.data.record,
+                tensors=self._state.declared(),
+            )
+            self._saver.save(self._state.tensors(), manifest, background)
+
+    def export(self) -> None:
+        """Write the weights to `hf/` in the dump folder."""
+        self.check_replicas()
+        out = self.folder.path / "hf"
+        with self._watch.phase("export"):
+            self._export.from_live(self._state, self.world, out, self.data.tokenizer)
+        logger.info("Exported %s", out)
+
+    def close(self) -> None:
+        """Let go of the dump folder. `train` does so itself."""
+        self._loader.close()
+        self._metrics.close()
+        self.folder.release()
+
+    @property
+    def _exports(self) -> bool:
+        settings = self.config.checkpoint
+        return settings.last_save_in_hf or (settings.enable and settings.last_save_model_only)
+
+    def _require_same_data(self) -> None:
+        mine = self.data.record["fingerprint"]
+        same = mine == self.world.control.from_first(mine)
+        message = f"Rank {self.world.rank} reads other data than rank 0. Do the hosts' files differ?"
+        self.world.control.raise_if_any(None if same else DataError(message))
+
+    def _set_timeout(self, seconds: float) -> None:
+        self._watch.timeout = seconds
+        self.world.set_timeout(self.mesh, seconds)
