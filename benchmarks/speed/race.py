@@ -1,5 +1,6 @@
 """Runs the contenders in turns, so that a machine's drift falls on all of them alike."""
 
+import contextlib
 import multiprocessing
 import sys
 import tempfile
@@ -7,6 +8,8 @@ import time
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+
+import psutil
 
 from benchmarks.speed.worker import serve
 from benchmarks.speed.workloads import Case
@@ -60,10 +63,17 @@ class Contender:
         self.result.peak_bytes = max(self.result.peak_bytes, peak)
         return max(seconds) / steps
 
+    def resident_bytes(self) -> int:
+        alive = [psutil.Process(rank.pid) for rank in self.ranks.values() if rank.is_alive()]
+        return sum(process.memory_info().rss for process in alive)
+
     def stop(self) -> None:
-        for process in self.ranks.values():
-            process.kill()
+        for pipe in self.ranks:
+            with contextlib.suppress(ConnectionError):
+                pipe.send(0)
         for pipe, process in self.ranks.items():
+            process.join(timeout=10)
+            process.kill()  # in case it is stuck in a collective
             process.join()
             pipe.close()
         self.ranks.clear()
@@ -76,6 +86,16 @@ class Contender:
         self.result.error = errors[-1][:200] if errors else "died, perhaps for want of memory"
 
 
+def make_room(contender: Contender, everyone: list[Contender]) -> None:
+    """Stop idle contenders while the next turn might not fit. They restart on their own turn."""
+    peak = contender.result.peak_bytes or max(other.result.peak_bytes for other in everyone)
+    needed = 1.2 * peak - contender.resident_bytes()
+    for other in sorted(everyone, key=Contender.resident_bytes, reverse=True):
+        if other is not contender and other.ranks and psutil.virtual_memory().available < needed:
+            print(f"{other.name}: stopped to make room for {contender.name}", file=sys.stderr)
+            other.stop()
+
+
 def race(
     case: Case, names: list[str], rounds: int, steps: int, warmup: int, resident: bool
 ) -> dict[str, Result]:
@@ -85,6 +105,8 @@ def race(
     def turn(contender: Contender, timed: bool) -> None:
         if contender.result.error:
             return
+        if case.device == "cpu":
+            make_room(contender, contenders)
         try:
             if not contender.ranks:
                 contender.start(warmup)
