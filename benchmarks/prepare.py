@@ -1,6 +1,6 @@
 """Measure `minitrain prepare`: its speed against `encode_batch`, and its peak memory.
 
-    python benchmarks/prepare.py speed TEXT --tokenizer HuggingFaceTB/SmolLM2-135M --megabytes 20
+    python benchmarks/prepare.py speed TEXT --tokenizer HuggingFaceTB/SmolLM2-135M --megabytes 6
     python benchmarks/prepare.py memory TEXT --megabytes 100 1000
 
 TEXT is repeated up to each size. Without --tokenizer, `memory` reads bytes.
@@ -32,7 +32,8 @@ def write_repeated(path: Path, text: str, megabytes: int) -> None:
 
 
 def arguments_for(source: Path, tokenizer: str | None) -> list[str]:
-    arguments = ["--training.dataset", str(source), "--output", str(source.parent / "tokens")]
+    cache = tempfile.mkdtemp(dir=source.parent)
+    arguments = ["--training.dataset", str(source), "--data.cache_folder", cache]
     return arguments + (["--model.hf_assets_path", tokenizer] if tokenizer else [])
 
 
@@ -44,12 +45,12 @@ def timed(function, *arguments) -> tuple[float, float]:
 
 def speed(folder: Path, tokenizer: str, repeats: int) -> None:
     assets = hub.local_folder(tokenizer, ["tokenizer*.json"], "--tokenizer")
-    backend = tokenizers.Tokenizer.from_file(str(assets / "tokenizer.json"))
     text = (folder / "corpus.txt").read_text("utf-8")
     rows = [text[at : at + ROW_CHARACTERS] for at in range(0, len(text), ROW_CHARACTERS)]
     (folder / "corpus.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
 
-    def encode_batch() -> None:
+    def encode_batch() -> None:  # loads the tokenizer and starts cold, as `prepare` has to
+        backend = tokenizers.Tokenizer.from_file(str(assets / "tokenizer.json"))
         for at in range(0, len(rows), 1000):
             backend.encode_batch(rows[at : at + 1000])
 
@@ -79,7 +80,7 @@ def main() -> None:
     parser.add_argument("measure", choices=["speed", "memory"])
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokenizer")
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[20])
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[6])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     if options.measure == "speed" and not options.tokenizer:

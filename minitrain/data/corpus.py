@@ -48,6 +48,14 @@ class Corpus:
     """For chats: whether each token is the assistant's."""
     manifest: dict[str, Any] = field(default_factory=dict)
 
+    def read_once(self, begin: int, end: int) -> np.ndarray:
+        """`tokens[begin:end]`, read past the map, whose pages would stay in this process."""
+        tokens = self.tokens
+        if not isinstance(tokens, np.memmap):
+            return tokens[begin:end]
+        offset = tokens.offset + begin * tokens.itemsize
+        return np.fromfile(str(tokens.filename), tokens.dtype, end - begin, offset=offset)
+
     def cut(self, limit: int | None) -> int:
         """How many tokens to keep under `limit`, without splitting a conversation."""
         if limit is None or limit >= len(self.tokens):
@@ -72,7 +80,7 @@ def _map_npy(path: Path) -> np.ndarray:
             f"{path} holds {array.dtype} values of shape {array.shape}. "
             "Token ids are a flat array of integers."
         )
-    return np.asarray(array)
+    return array
 
 
 def write_arrays(
@@ -130,4 +138,4 @@ def _map(path: Path, dtype: str, length: int) -> np.ndarray:
     size, expected = path.stat().st_size, length * np.dtype(dtype).itemsize
     if size != expected:
         raise DataError(f"{path} has {size:,} bytes, not {expected:,}. Copy or prepare it again.")
-    return np.asarray(np.memmap(path, dtype, mode="r"))
+    return np.memmap(path, dtype, mode="r")

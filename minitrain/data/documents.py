@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from minitrain.data.formats import (
     ROW_READERS,
+    TEXT_BLOCK,
     Progress,
     Rows,
     dataset_rows,
@@ -112,7 +113,8 @@ def _text(place: str, text: str) -> Text | None:
     if _is_empty(text):
         return None
     check_unicode(place, text)
-    return Text(place, [text.replace("\r\n", "\n")])
+    text = text.replace("\r\n", "\n")
+    return Text(place, [text[at : at + TEXT_BLOCK] for at in range(0, len(text), TEXT_BLOCK)])
 
 
 def _conversation(place: str, row: dict[str, Any], column: str) -> Conversation | None:

@@ -17,8 +17,9 @@ from minitrain.errors import DataError
 
 # Sizes in characters.
 BATCH = 1 << 20
-PIECE = 1 << 13
-CONTEXT = 32
+LONG = 1 << 14
+PIECE = 1536  # `tokenizers` is about a third slower on pieces five times as long
+CONTEXT = 24
 WORD_END = re.compile(r"(?<=\w)\W")
 
 
@@ -91,25 +92,29 @@ def _pieces(document: Text, tokenizer: Tokenizer) -> Iterator[Piece]:
     """
     text, overlap, is_first = "", 0, True
     for block in document.blocks:
+        cuts = _safe_cuts(text + block, len(text), tokenizer) if len(block) > LONG else []
         text, begin = text + block, 0
-        while len(text) - begin > 2 * PIECE:
-            cut, next_overlap = _find_cut(text, begin + PIECE, tokenizer)
+        for cut, next_overlap in cuts:
             yield Piece(text[begin:cut], overlap, is_first, False)
             begin, overlap, is_first = cut - CONTEXT, next_overlap, False
         text = text[begin:]
     yield Piece(text, overlap, is_first, True)
 
 
-def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """A place after `start` that no token spans, and the token count of the context before it."""
-    stop = start + PIECE - CONTEXT
-    word_ends = (match.start() for match in WORD_END.finditer(text, start, stop))
-    for cut in chain(word_ends, range(start, stop)):
-        before = tokenizer.encode_text(text[cut - CONTEXT : cut])
-        around = tokenizer.encode_text(text[cut - CONTEXT : cut + CONTEXT])
-        if around[: len(before)] == before:
-            break
-    return cut, len(before)
+def _safe_cuts(text: str, start: int, tokenizer: Tokenizer) -> list[tuple[int, int]]:
+    """Places after `start` that no token spans, each with the token count of its left context."""
+    places = [
+        match.start() if (match := WORD_END.search(text, at, at + PIECE // 2)) else at
+        for at in range(start + CONTEXT, len(text) - PIECE, PIECE)
+    ]
+    ids = tokenizer.encode_texts(
+        [text[cut - CONTEXT : end] for cut in places for end in (cut, cut + CONTEXT)]
+    )
+    return [
+        (cut, len(before))
+        for cut, before, around in zip(places, ids[::2], ids[1::2])
+        if around[: len(before)].tobytes() == before.tobytes()
+    ]
 
 
 def _encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> Corpus:

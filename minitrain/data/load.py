@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -11,6 +10,7 @@ from minitrain import hub
 from minitrain.config import Config
 from minitrain.data.cache import open_corpus
 from minitrain.data.corpus import MANIFEST, Corpus
+from minitrain.data.formats import reading
 from minitrain.data.order import Mixture
 from minitrain.data.samples import ChatSamples, Samples, TextSamples
 from minitrain.data.sources import Source, locate, training_sources, validation_source
@@ -45,8 +45,9 @@ def _find_tokenizer(config: Config) -> Tokenizer:
         if assets:
             raise DataError(f'{key} = "{assets}" has no tokenizer.json.')
     for source in training_sources(config):
-        if os.path.isfile(prepared := os.path.expanduser(f"{source.dataset}/{MANIFEST}")):
-            return Tokenizer.from_folder(os.path.dirname(prepared))
+        with reading(source):
+            if (source.path / MANIFEST).is_file():
+                return Tokenizer.from_folder(source.path)
     return Tokenizer.of_bytes()
 
 
@@ -112,8 +113,9 @@ def _distinct_names(sources: list[Source]) -> list[str]:
 
 
 def _limit_stream(source: Source, tokens: int) -> Source:
-    advice = " Run `minitrain prepare` first, so that no GPU waits." * (tokens >= LARGE_STREAM)
-    logger.info(f"{source.name}: using up to {tokens:,} tokens from the hub.{advice}")
+    logger.info(f"{source.name}: using up to {tokens:,} tokens from the hub.")
+    if tokens >= LARGE_STREAM:
+        logger.info("`minitrain prepare` can tokenise that many before the job holds its devices.")
     return replace(source, max_tokens=tokens)
 
 

@@ -61,7 +61,7 @@ class TextSamples(Samples):
     def digest(self, vocab_size: int) -> str:
         digest = xxhash.xxh3_128(str(self.end - self.begin).encode())
         for begin, end in _scanned(self.begin, self.end):
-            tokens = self.corpus.tokens[begin:end]
+            tokens = self.corpus.read_once(begin, end)
             check_ids(tokens, vocab_size, self.name)
             digest.update(tokens.astype("<u4").data)
             digest.update((self._starts(max(begin - 1, self.begin), end) - self.begin).data)

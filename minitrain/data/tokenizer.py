@@ -93,12 +93,8 @@ class Tokenizer:
             parts += [self._settings.get("chat_template"), self._named]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
-    def encode_text(self, text: str) -> list[int]:
-        """A text's own tokens. The name of a special token is only text here."""
-        return self._literal.encode(text, add_special_tokens=False).ids
-
     def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
-        """`encode_text` for many texts, on all cores."""
+        """Each text's own tokens, on all cores. The name of a special token is only text here."""
         if self.is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self._literal.encode_batch_fast(texts, add_special_tokens=False)
@@ -113,8 +109,9 @@ class Tokenizer:
         if chat:
             rendered = self.template.render([{"role": "user", "content": text}], prompt=True)
             return self.encode_rendered([rendered])[0].ids
+        ids = self.document_start + self.encode_texts([text])[0].tolist()
         # Where nothing opens a document, the end of the one before it does.
-        return [*self.document_start, *self.encode_text(text)] or list(self.document_end)
+        return ids or list(self.document_end)
 
     def stream_text(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text of `ids`, as soon as each character is whole. `after` is the prompt, if any."""

@@ -28,7 +28,8 @@ def test_a_long_file_gives_the_tokens_of_the_whole(
 
 @pytest.mark.parametrize("style", STYLES)
 def test_no_cut_changes_the_tokens(tokenizer_folder, backends, monkeypatch, style):
-    monkeypatch.setattr(encode, "PIECE", 100)
+    monkeypatch.setattr(encode, "PIECE", 60)
+    monkeypatch.setattr(encode, "LONG", 0)
     monkeypatch.setattr(encode, "BATCH", 300)
     tokenizer = Tokenizer.from_folder(tokenizer_folder(style))
 
@@ -97,7 +98,7 @@ def test_streamed_text_comes_in_whole_characters():
 
 def test_streamed_text_keeps_the_space_after_the_prompt(tokenizer_folder):
     tokenizer = Tokenizer.from_folder(tokenizer_folder("prefix-space"))
-    prompt, rest = tokenizer.encode_prompt("call"), tokenizer.encode_text("the object")
+    prompt, rest = tokenizer.encode_prompt("call"), tokenizer.encode_prompt("the object")[1:]
     assert "".join(tokenizer.stream_text(rest, after=prompt)) == " the object"
 
 
