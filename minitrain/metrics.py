@@ -82,7 +82,9 @@ class Metrics:
         logger.info("%s", self._line(row, scalars.get("mfu(%)")))
         if self.world.rank == 0:
             # JSON has no NaN.
-            row = {k: None if type(v) is float and not math.isfinite(v) else v for k, v in row.items()}
+            row = {
+                k: None if type(v) is float and not math.isfinite(v) else v for k, v in row.items()
+            }
             with self._path.open("a") as file:
                 file.write(json.dumps(row) + "\n")
         if self._board:

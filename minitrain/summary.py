@@ -23,7 +23,9 @@ def describe_layout(
     ]
     if len(stages) > 1:
         layers = ", ".join(str(len(stage.layers)) for stage in stages)
-        lines.append(("stages", f"{config.parallelism.pipeline_parallel_schedule}: {layers} layers"))
+        lines.append(
+            ("stages", f"{config.parallelism.pipeline_parallel_schedule}: {layers} layers")
+        )
     lines.append(("batch", f"{plan.describe()}; {config.training.seq_len} tokens a row"))
     if config.training.global_batch_size < 0:
         lines.append(("", "training.global_batch_size is unset, so the result depends on the mesh"))

@@ -3,13 +3,17 @@
 tests/test_torch_private.py fails when one of them moves.
 """
 
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 # torch.compile can trace only the functional collectives. Two were renamed after 2.11.
@@ -79,3 +83,29 @@ def join_fake_world(rank: int, size: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+
+
+def shapes_only() -> AbstractContextManager:
+    """Tensors without memory that, unlike meta tensors, still choose a device's fused kernels."""
+    return FakeTensorMode()
+
+
+class AllocationLog(TorchDispatchMode):
+    """Notes what each operator allocates. Only a dispatch mode sees below autograd."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._storages: weakref.WeakSet = weakref.WeakSet()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        self._storages |= _storages(result) - _storages(args)
+        return result
+
+    def bytes_alive(self) -> int:
+        return sum(storage.nbytes() for storage in self._storages)
+
+
+def _storages(values: Any) -> set:
+    values = values if isinstance(values, tuple | list) else [values]
+    return {value.untyped_storage() for value in values if isinstance(value, Tensor)}

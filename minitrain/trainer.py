@@ -261,7 +261,9 @@ class Trainer:
     def _require_same_data(self) -> None:
         mine = self.data.record["fingerprint"]
         same = mine == self.world.control.from_first(mine)
-        message = f"Rank {self.world.rank} reads other data than rank 0. Do the hosts' files differ?"
+        message = (
+            f"Rank {self.world.rank} reads other data than rank 0. Do the hosts' files differ?"
+        )
         self.world.control.raise_if_any(None if same else DataError(message))
 
     def _set_timeout(self, seconds: float) -> None:

@@ -23,7 +23,9 @@ class Export:
         self.outline, self.dtype = outline, dtype
         # Buffers keep their dtype: an expert bias in 16 bits would route differently.
         self.tensors = {
-            name: tensor.detach().to(getattr(torch, dtype)) if name in outline.parameters else tensor
+            name: tensor.detach().to(getattr(torch, dtype))
+            if name in outline.parameters
+            else tensor
             for name, tensor in outline.tensors.items()
         }
         shards: list[list[str]] = []
@@ -35,7 +37,9 @@ class Export:
             shards[-1].append(name)
             room -= tensor.nbytes
         self.files = {
-            f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else hf.SINGLE_FILE: names
+            f"model-{number:05}-of-{len(shards):05}.safetensors"
+            if shards[1:]
+            else hf.SINGLE_FILE: names
             for number, names in enumerate(shards, 1)
         }
 
@@ -59,7 +63,10 @@ class Export:
         if tokenizer:
             config = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id} | config
             tokenizer.save(out)
-            stops = {"bos_token_id": config["bos_token_id"], "eos_token_id": sorted(tokenizer.stop_ids) or None}
+            stops = {
+                "bos_token_id": config["bos_token_id"],
+                "eos_token_id": sorted(tokenizer.stop_ids) or None,
+            }
             (out / "generation_config.json").write_text(json.dumps(stops, indent=2))
         (out / "config.json").write_text(json.dumps(config, indent=2))
         if len(self.files) > 1:

@@ -62,7 +62,9 @@ def find_start(settings: Checkpoint, store: Store, world: World) -> Start | None
     steps = world.control.from_first(store.steps()) if settings.enable else []
     if settings.load_step >= 0 and (steps or not settings.initial_load_path):
         if settings.load_step not in steps:
-            advice = f"It has {listed(steps) or 'none'}" if settings.enable else "Enable checkpoints"
+            advice = (
+                f"It has {listed(steps) or 'none'}" if settings.enable else "Enable checkpoints"
+            )
             raise CheckpointError(
                 f"checkpoint.load_step = {settings.load_step} is not in {store.folder}. {advice}."
             )

@@ -79,7 +79,9 @@ class Saver:
                 if rank == 0:
                     mine += [name for name in files_in(folder) if not name.endswith(".distcp")]
                 described = {name: describe_file(folder / name) for name in mine}
-            files = {name: file for part in channel.gather(described) for name, file in part.items()}
+            files = {
+                name: file for part in channel.gather(described) for name, file in part.items()
+            }
             with channel.together(), explained("Writing", folder):
                 if rank == 0:
                     dataclasses.replace(manifest, files=files).write(folder)

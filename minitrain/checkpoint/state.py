@@ -33,7 +33,9 @@ def optimizer_keys(name: str, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def count_bytes(declared: Declared) -> int:
-    return sum(math.prod(t["shape"]) * getattr(torch, t["dtype"]).itemsize for t in declared.values())
+    return sum(
+        math.prod(t["shape"]) * getattr(torch, t["dtype"]).itemsize for t in declared.values()
+    )
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,9 @@ class Store:
                 shutil.rmtree(leftover)
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
-            raise CheckpointError(f"Checkpoints cannot be written to {self.folder}: {error}") from None
+            raise CheckpointError(
+                f"Checkpoints cannot be written to {self.folder}: {error}"
+            ) from None
         require_room(self.folder, size)
 
     def commit(self, step: int) -> None:

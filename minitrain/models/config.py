@@ -164,5 +164,7 @@ class DecoderConfig:
         for key in sorted(set(table) & set(cls.ONLY) - set(key_types(cls))):
             if (value := table.pop(key)) not in (None, *cls.ONLY[key]):
                 allowed = listed(map(repr, cls.ONLY[key]), "or") or "a model without it"
-                raise ConfigError(f"{prefix}{key} = {value!r} is not implemented; only {allowed} is.")
+                raise ConfigError(
+                    f"{prefix}{key} = {value!r} is not implemented; only {allowed} is."
+                )
         return table | {"rope_parameters": rope}

@@ -45,7 +45,7 @@ def parallelize(
 
     settings = config.activation_checkpoint
     for number, block in model.model.layers.items():
-        if settings.mode == "selective" and settings.selective_ac_option == "op":
+        if recompute.keeps_dearest(settings):
             recompute.recompute_cheap_ops(block)
         if "model" in compiled:
             compile_block(block, fsdp.experts_live_apart(dims))

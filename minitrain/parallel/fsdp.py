@@ -57,7 +57,9 @@ def apply_fsdp(model: Decoder, mesh: Mesh, dtype: torch.dtype, reshard: bool) ->
         is_experts = isinstance(unit, Experts)
         sharded = fully_shard(
             unit,
-            mesh=mesh.experts[(*replicate, "efsdp")] if is_experts else mesh.dense[(*replicate, "fsdp")],
+            mesh=mesh.experts[(*replicate, "efsdp")]
+            if is_experts
+            else mesh.dense[(*replicate, "fsdp")],
             mp_policy=policy,
             # Backward starts where forward ends, so the head would be gathered again at once.
             reshard_after_forward=reshard and unit not in (model, model.lm_head),

@@ -72,15 +72,18 @@ def choose_gloo_interface(one_host: bool) -> None:
     """Left alone, gloo offers peers the address of the host's name, which is often a loopback."""
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return
-    address = "127.0.0.1"
-    if not one_host:
-        family, *_, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(master)  # sends nothing, but picks the route
-            address = probe.getsockname()[0]
+    address = "127.0.0.1" if one_host else address_towards(os.environ["MASTER_ADDR"])[0]
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def address_towards(host: str) -> tuple[str, str]:
+    """This host's address on the route to `host`, and that host's."""
+    family, *_, target = socket.getaddrinfo(host, 1)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)  # sends nothing, but picks the route
+        return probe.getsockname()[0], str(target[0])
 
 
 def _take_share_of_cores(local_ranks: int) -> None:

@@ -18,9 +18,14 @@ from minitrain.nn import MoE
 from minitrain.parallel.wrap import wrap_forward
 
 
+def keeps_dearest(settings: ActivationCheckpoint) -> bool:
+    """Whether every layer keeps the results that cost most, and recomputes the rest."""
+    return settings.mode == "selective" and settings.selective_ac_option == "op"
+
+
 def recomputes_whole(settings: ActivationCheckpoint, number: int) -> bool:
     """Whether layer `number` keeps only its input."""
-    if settings.mode == "selective" and settings.selective_ac_option != "op":
+    if settings.mode == "selective" and not keeps_dearest(settings):
         return (number + 1) % int(settings.selective_ac_option) == 0
     return settings.mode == "full"
 

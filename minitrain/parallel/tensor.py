@@ -56,7 +56,9 @@ def apply_tensor_parallel(model: Decoder, mesh: Mesh) -> None:
         head.forward = partial(_project, head, group)  # type: ignore[method-assign]
 
 
-def _on_whole_rows(group: ProcessGroup, forward: Callable, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _on_whole_rows(
+    group: ProcessGroup, forward: Callable, x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     return sum_and_cut_tokens(forward(gather_tokens(x, group), *args, **kwargs), group)
 
 

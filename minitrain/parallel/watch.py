@@ -61,6 +61,8 @@ def _warn_of_stalls(reference: "weakref.ref[Watch]") -> None:
     while watch := reference():
         if (phase := watch.overdue()) and reported != (watch.step, phase):
             reported = (watch.step, phase)
-            logger.error("Still waiting in step %d, phase '%s'; a rank may have stalled.", *reported)
+            logger.error(
+                "Still waiting in step %d, phase '%s'; a rank may have stalled.", *reported
+            )
         del watch
         time.sleep(1)

@@ -17,7 +17,9 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *bound: Any) ->
     module.forward = partial(wrapper, *bound, module.forward)
 
 
-def cut_parameter(name: str, whole: Tensor, mesh: DeviceMesh, dims: Mapping[str, int]) -> nn.Parameter:
+def cut_parameter(
+    name: str, whole: Tensor, mesh: DeviceMesh, dims: Mapping[str, int]
+) -> nn.Parameter:
     """`whole` as a DTensor that each axis of `mesh` cuts along the dimension given in `dims`."""
     axes = mesh.mesh_dim_names or ()
     for axis, ranks in zip(axes, mesh.shape):

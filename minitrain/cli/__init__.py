@@ -1,0 +1,36 @@
+"""The `minitrain` command. Each subcommand is one file with a `main(arguments)`."""
+
+import importlib
+import sys
+
+from minitrain.errors import MinitrainError, did_you_mean
+from minitrain.logs import set_up_logging
+
+COMMANDS = {
+    "train": "start the ranks of this host and train",
+    "plan": "show the mesh, the batch and the memory per rank, for any world size",
+    "verify": "check on CPU ranks that a mesh computes what one process does",
+    "prepare": "tokenise data ahead of time",
+    "inspect": "describe a checkpoint and check its files",
+    "export": "write a checkpoint as a Hugging Face folder",
+    "generate": "sample from a checkpoint or a Hugging Face folder",
+}
+USAGE = "usage: minitrain COMMAND [--help]\n\n" + "\n".join(
+    f"  {name:<10}{text}" for name, text in COMMANDS.items()
+)
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help"):
+        print(USAGE)
+        return
+    if command not in COMMANDS:
+        sys.exit(f"There is no command {command}. {did_you_mean(command, COMMANDS)}\n\n{USAGE}")
+    try:
+        set_up_logging()
+        importlib.import_module(f"minitrain.cli.{command}").main(arguments)
+    except MinitrainError as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,45 @@
+"""Write a checkpoint's weights as a Hugging Face folder, one shard in memory at a time."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from minitrain.checkpoint.dcp_io import explained
+from minitrain.checkpoint.export import SHARD_BYTES, Export
+from minitrain.checkpoint.reader import Reader
+from minitrain.cli.sizes import size_in_bytes
+from minitrain.errors import CheckpointError, in_bytes
+from minitrain.models.outline import Outline
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="minitrain export", description=__doc__)
+    parser.add_argument("checkpoint", type=Path, help="a step-N folder, or a run's for its newest")
+    parser.add_argument("out", type=Path, help="a new or empty folder")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="default: the run's export_dtype",
+    )
+    parser.add_argument(
+        "--shard-size", type=size_in_bytes, default=SHARD_BYTES, help="such as 2GiB"
+    )
+    options = parser.parse_args(arguments)
+    out = options.out.resolve()
+    if out.is_file() or any(out.glob("*")):
+        raise CheckpointError(f"{options.out} is not empty. Remove it, or name a new folder.")
+
+    reader = Reader(options.checkpoint)
+    reader.verify()
+    config = reader.manifest.config
+    outline = Outline.of(reader.meta_model(), config["training"]["seq_len"])
+    dtype = options.dtype or config["checkpoint"]["export_dtype"]
+    export = Export(outline, dtype, options.shard_size)
+    with explained("Writing", out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
+            (folder := Path(scratch, "new")).mkdir()
+            export.write_weights(reader.folder, folder)
+            export.write_the_rest(folder, reader.tokenizer())
+            folder.rename(out)
+    print(f"Exported {reader.folder} to {options.out} ({dtype}, {in_bytes(export.size)})")

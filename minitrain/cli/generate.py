@@ -1,0 +1,68 @@
+"""Stream a sample from a checkpoint or a Hugging Face folder."""
+
+import argparse
+from itertools import islice, takewhile
+from pathlib import Path
+
+import torch
+
+from minitrain.checkpoint.dcp_io import read_tensors
+from minitrain.checkpoint.reader import Reader, find_checkpoint
+from minitrain.config import from_settings
+from minitrain.data import Tokenizer, load_tokenizer
+from minitrain.errors import DataError
+from minitrain.models import Decoder, build_model
+from minitrain.models.hf import Pretrained
+from minitrain.models.initialize import allocate
+from minitrain.models.sample import sample
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="minitrain generate", description=__doc__)
+    parser.add_argument("path", help="a step-N or dump folder, a Hugging Face folder or a hub id")
+    parser.add_argument("--prompt", required=True)
+    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
+    parser.add_argument("--max-new-tokens", type=int, default=200)
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
+    parser.add_argument("--top-p", type=float, default=0.95)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tokenizer", help="a folder or hub id, if the model has none")
+    parser.add_argument("--model", default="llama3", help="package.module:SPEC of your own model")
+    options = parser.parse_args(arguments)
+    if not (options.temperature >= 0 and 0 < options.top_p <= 1 and options.max_new_tokens >= 0):
+        parser.error("needs --temperature >= 0, --top-p in (0, 1] and --max-new-tokens >= 0")
+
+    model, tokenizer = _load(options.path, options.model, options.tokenizer)
+    prompt = tokenizer.encode_prompt(options.prompt, chat=options.chat)
+    if not prompt:
+        raise DataError("--prompt is empty, and this tokenizer has no begin token to start from.")
+    if max(prompt) >= (vocab_size := model.config.vocab_size):
+        raise DataError(f"The prompt has id {max(prompt)}, but the model only {vocab_size} ids.")
+
+    ids = sample(
+        model, prompt, tokenizer.vocab_size, options.temperature, options.top_p, options.seed
+    )
+    answer = takewhile(
+        lambda id_: id_ not in tokenizer.stop_ids, islice(ids, options.max_new_tokens)
+    )
+    print("" if options.chat else options.prompt, end="", flush=True)
+    for text in tokenizer.stream_text(answer):
+        print(text, end="", flush=True)
+    print()
+
+
+def _load(path: str, name: str, tokenizer_path: str | None) -> tuple[Decoder, Tokenizer]:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    settings = {"model.name": name, "model.hf_assets_path": tokenizer_path}
+    if find_checkpoint(Path(path)):
+        reader = Reader(Path(path))
+        reader.verify()
+        allocate(model := reader.meta_model(), device)
+        read_tensors({key: t.detach() for key, t in model.tensors().items()}, reader.folder)
+        stored = None if tokenizer_path else reader.tokenizer()
+        return model.eval(), stored or load_tokenizer(from_settings(settings))
+    config = from_settings(settings | {"model.from_pretrained": path})
+    pretrained = Pretrained(path, model := build_model(config.model))
+    allocate(model, device)
+    pretrained.load_into(model)
+    return model.eval(), load_tokenizer(config)

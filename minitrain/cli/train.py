@@ -1,0 +1,35 @@
+"""`minitrain train`: start this host's ranks."""
+
+import math
+import os
+import sys
+
+from minitrain.config import load_config
+from minitrain.train import exit_on_help
+
+
+def main(arguments: list[str]) -> None:
+    exit_on_help(arguments)
+    config = load_config(arguments)
+
+    # These take seconds to import, which a mistake in the config need not wait for.
+    import torch
+
+    from minitrain.cli.launch import count_from, launch
+    from minitrain.parallel import ParallelDims
+    from minitrain.parallel.machine import device_type
+
+    hosts = count_from("NNODES", 1)
+    needed = ParallelDims.smallest(config.parallelism).world_size
+    if device_type(config.job.device, 1) == "cuda":
+        default = torch.cuda.device_count()
+    elif config.parallelism.data_parallel_shard_degree > 0:
+        default = math.ceil(needed / hosts)
+    else:
+        default = max(math.ceil(needed / hosts), 2)
+    ranks = count_from("NGPU", default)
+    device_type(config.job.device, ranks)
+    ParallelDims.of(config.parallelism, ranks * hosts)
+
+    endpoint = os.environ.get("RDZV_ENDPOINT", "")
+    sys.exit(launch("minitrain.train", arguments, ranks, hosts, endpoint))

@@ -1,0 +1,1 @@
+"""Does this model, on this mesh, compute what one process computes?"""

@@ -1,0 +1,99 @@
+"""Scale a config down to a trial that this machine can run twice, and that still tests the same."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minitrain.batch import BatchPlan
+from minitrain.config import Config, with_settings
+from minitrain.config.schema import (
+    ActivationCheckpoint,
+    Checkpoint,
+    Compile,
+    Data,
+    Debug,
+    Metrics,
+    Model,
+    Parallelism,
+    Profiling,
+    Validation,
+)
+from minitrain.models import build_model
+from minitrain.models.choose import BUILT_IN
+from minitrain.models.decoder import count_parameters
+from minitrain.parallel import ParallelDims
+from minitrain.parallel.dims import KEYS
+from minitrain.parallel.pipeline import plan_stages
+
+STEPS = 3
+MOST_PARAMETERS, MOST_RANKS, MOST_TOKENS_PER_RANK = 30_000_000, 8, 32
+
+
+def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config, list[str]]:
+    """The trial's config, and a note for each thing that was made smaller."""
+    dims, model = ParallelDims.of(config.parallelism, world_size), build_model(config.model)
+    plan = BatchPlan.of(config, dims.dp)
+    dims.check_model(model)
+    plan_stages(model, config)
+
+    settings: dict[str, Any] = {}
+    notes, architecture = [], model.config
+    if count_parameters(model) > MOST_PARAMETERS or world_size > MOST_RANKS:
+        architecture, original = architecture.shrunk(), dims
+        dims = ParallelDims(**{axis: min(degree, 2) for axis, degree in vars(dims).items()})
+        # With its degrees lowered, the mesh may have too few ranks left for EP and ETP.
+        dims = dataclasses.replace(
+            dims, shard=max(dims.shard, dims.ep * dims.etp // (dims.cp * dims.tp))
+        )
+        notes.append(f"{count_parameters(model):,} parameters on {original.describe()}")
+        settings["parallelism.pipeline_parallel_stage_layers"] = []
+    settings |= {f"parallelism.{key}": getattr(dims, axis) for axis, key in KEYS.items()}
+
+    seq_len = min(config.training.seq_len, MOST_TOKENS_PER_RANK * dims.cp * dims.tp)
+    rows = max(min(plan.rows, 2 * dims.dp + 1), dims.dp)  # uneven, where there is a choice
+    if (seq_len, rows) != (config.training.seq_len, plan.rows):
+        notes.append(f"{plan.rows} rows of {config.training.seq_len} tokens")
+    tokens = np.random.default_rng(0).integers(
+        architecture.vocab_size, size=STEPS * rows * seq_len + 1
+    )
+    np.save(folder / "tokens.npy", tokens)
+
+    name = next((name for name, spec in BUILT_IN.items() if spec is model.spec), config.model.name)
+    bare = dataclasses.replace(
+        config,
+        model=Model(name, next(iter(model.spec.flavors)), dataclasses.asdict(architecture)),
+        data=Data(document_masks=config.data.document_masks),
+        checkpoint=Checkpoint(enable=True),
+        validation=Validation(),
+        metrics=Metrics(enable_tensorboard=False),
+        profiling=Profiling(),
+        debug=Debug(),
+    )
+    settings |= {
+        "job.device": "cpu",
+        "job.print_config": False,
+        "training.dataset": str(folder / "tokens.npy"),
+        "training.steps": STEPS,
+        "training.seq_len": seq_len,
+        "training.global_batch_size": rows,
+        "training.local_batch_size": min(plan.local_batch_size, 2),
+        "training.mixed_precision_param": "float32",
+        # With a tiny eps, Adam would blow rounding noise in a tiny gradient up to a whole step.
+        "optimizer.eps": max(config.optimizer.eps, 1e-3),
+        "lr_scheduler.warmup_steps": 0,
+        "compile.enable": bool(config.compile.enable),
+    }
+    return with_settings(bare, settings), notes
+
+
+def on_one_process(trial: Config) -> Config:
+    """The plainest way to run the trial: no mesh, one microbatch, no recomputing or compiling."""
+    plain = dataclasses.replace(
+        trial,
+        parallelism=Parallelism(),
+        activation_checkpoint=ActivationCheckpoint(),
+        compile=Compile(enable=False),
+    )
+    return with_settings(plain, {"training.local_batch_size": trial.training.global_batch_size})

@@ -1,0 +1,26 @@
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("tests.harness")
+
+
+def pytest_configure(config):
+    # Nothing of the user's own cache or settings may reach a test, nor the other way round.
+    cache = tempfile.TemporaryDirectory(prefix="minitrain-tests-")
+    config.add_cleanup(cache.cleanup)
+    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    os.environ["XDG_CACHE_HOME"] = cache.name
+    for variable in ("CONFIG_FILE", "NGPU", "NNODES", "LOG_RANK"):
+        os.environ.pop(variable, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,264 @@
+"""Start real ranks cheaply, and record what they compute."""
+
+import io
+import json
+import multiprocessing
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from minitrain import Trainer
+from minitrain.config import from_settings
+from minitrain.parallel.dims import KEYS
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# Ranks are forked from a server that has done the slow imports once.
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload(["minitrain.trainer", "torch._dynamo", "torch.distributed.pipelining"])
+
+SIZES = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 4}
+LLAMA = {
+    "model.name": "llama3",
+    "model.overrides": SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2},
+}
+DEEPSEEK = {
+    "model.name": "deepseek_v3",
+    "model.overrides": SIZES
+    | {"q_lora_rank": 12, "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4}
+    | {"v_head_dim": 8, "moe_intermediate_size": 16, "n_group": 2, "topk_group": 1},
+}
+
+
+def layout(**degrees):
+    return {f"parallelism.{KEYS[axis]}": degree for axis, degree in degrees.items()}
+
+
+def sizes(**overrides):
+    return {f"model.overrides.{key}": value for key, value in overrides.items()}
+
+
+def tiny(folder, model=LLAMA, run="run"):
+    """Settings for three float32 steps on 20 samples of random tokens."""
+    tokens = Path(folder, "tokens.npy")
+    if not tokens.exists():
+        np.save(tokens, np.random.default_rng(0).integers(61, size=20 * 16 + 1))
+    return model | {
+        "model.overrides.initializer_range": 0.1,
+        "job.dump_folder": str(Path(folder, run)),
+        "job.device": "cpu",
+        "training.dataset": str(tokens),
+        "training.steps": 3,
+        "training.seq_len": 16,
+        "training.global_batch_size": 6,
+        "training.mixed_precision_param": "float32",
+        "optimizer.lr": 1e-2,
+        "optimizer.eps": 1e-2,  # a small one would hide a constant factor on a gradient
+        "lr_scheduler.warmup_steps": 0,
+        "lr_scheduler.decay_ratio": 0.0,
+        "moe.aux_loss_weight": 0.5,
+        "metrics.log_freq": 1,
+        "metrics.enable_tensorboard": False,
+    }
+
+
+def make_trainer(settings):
+    return Trainer(from_settings(settings))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def outcomes(ranks, function, *arguments, timeout=300):
+    """What `function` returns or raises on each rank; None for a rank that died."""
+    environment = os.environ | {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, str(rank)) for rank in range(ranks)]
+        job = (environment, os.getcwd(), function, arguments)
+        processes = [FORK.Process(target=_rank, args=(path, *job)) for path in paths]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + timeout
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+        hung = [process for process in processes if process.is_alive()]
+        for process in hung:
+            process.kill()
+        assert not hung, f"{len(hung)} rank(s) still running after {timeout} s"
+        return [pickle.loads(path.read_bytes()) if path.exists() else None for path in paths]
+
+
+def _rank(path, environment, cwd, function, arguments):
+    os.environ.update(environment, RANK=path.name, LOCAL_RANK=path.name)
+    os.chdir(cwd)
+    torch.set_num_threads(1)
+    try:
+        result = function(*arguments)
+    except Exception as error:
+        traceback.print_exc()
+        result = error
+    path.write_bytes(pickle.dumps(result))
+
+
+def on_ranks(ranks, function, *arguments, **options):
+    results = outcomes(ranks, function, *arguments, **options)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
+
+
+def errors_of(ranks, function, *arguments, kind=Exception):
+    """The message that each rank raises."""
+    results = outcomes(ranks, function, *arguments, timeout=90)
+    assert all(isinstance(result, kind) for result in results), results
+    return [str(result) for result in results]
+
+
+def logged(function, *arguments):
+    """What `function` returns, and what it prints."""
+    with redirect_stdout(log := io.StringIO()), redirect_stderr(log):
+        return function(*arguments), log.getvalue()
+
+
+def whole(tensor):
+    tensor = tensor.detach()
+    if tensor.dtype == torch.float8_e4m3fn:  # gloo cannot gather it
+        tensor = tensor.float()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu().clone()
+
+
+def snapshot(trainer):
+    """Weights, buffers and optimizer state, whole."""
+    tensors = dict(trainer.model.tensors())
+    for name, parameter in trainer.model.named_parameters():
+        tensors |= {f"{name}/{k}": v for k, v in trainer.optimizer.state[parameter].items()}
+    return {name: whole(tensor) for name, tensor in tensors.items()}
+
+
+def record(settings, edit=None):
+    """Train to the end. `edit(trainer, batch)` may change each batch, or plant something."""
+    trainer = make_trainer(settings)
+    trace = {f"start/{name}": whole(tensor) for name, tensor in trainer.model.tensors().items()}
+    while (step := trainer.progress.step + 1) <= trainer.config.training.steps:
+        batch = trainer.next_batch()
+        if edit:
+            edit(trainer, batch)
+        trainer.forward_backward(batch)
+        trainer.reduce_gradients()
+        for name, parameter in trainer.model.named_parameters():
+            if parameter.grad is not None:
+                trace[f"step {step}/{name}"] = whole(parameter.grad)
+        result = trainer.update()
+        for key in ("loss", "balance_loss", "grad_norm", "tokens"):
+            trace[f"step {step}/{key}"] = torch.tensor(float(getattr(result, key)))
+        trace |= {f"step {step}/load {layer}": load for layer, load in result.loads.items()}
+    for name, tensor in trainer.model.tensors().items():
+        trace[f"update/{name}"] = whole(tensor) - trace[f"start/{name}"]
+    return trace
+
+
+def merged(results):
+    """The ranks' dicts as one. Where several ranks hold a tensor, they must hold the same bits."""
+    together = {}
+    for result in results:
+        for name, tensor in result.items():
+            assert torch.equal(together.setdefault(name, tensor), tensor), f"ranks differ in {name}"
+    return together
+
+
+def traced(ranks, settings, edit=None):
+    return merged(on_ranks(ranks, record, settings, edit))
+
+
+def assert_same(found, expected, tolerance=2e-4):
+    """Each tensor within `tolerance` of its own norm. Starting values must be equal."""
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        gap = (found[name].double() - tensor.double()).norm()
+        # An update is a small difference of large float32 weights, and holds their rounding.
+        noise = 1e-7 * expected[f"start/{name[7:]}"].norm() if name.startswith("update/") else 0
+        allowed = 0 if name.startswith("start/") else tolerance * tensor.double().norm() + noise
+        assert gap <= allowed, (
+            f"{name} is off by {gap:.2g}, against a norm of {tensor.double().norm():.2g}"
+        )
+
+
+def uneven_documents(trainer, batch):
+    """Packed documents, some padding, and label counts that differ widely from row to row."""
+    ids, columns = batch["input_ids"], torch.arange(batch["input_ids"].shape[1])
+    batch["positions"] = columns - (columns * (ids % 5 == 0)).cummax(1).values
+    batch["is_token"] = columns < len(columns) - ids[:, :1] % 4
+    labelled = batch["is_token"] & (columns <= ids[:, 1:2] % len(columns))
+    batch["labels"] = batch["labels"].masked_fill(~labelled, -100)
+
+
+def train(settings):
+    trainer = make_trainer(settings)
+    trainer.train()
+    return snapshot(trainer)
+
+
+def trained(ranks, settings):
+    return merged(on_ranks(ranks, train, settings))
+
+
+def rows(settings):
+    path = Path(settings["job.dump_folder"], "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def curve(settings, keys=("step", "loss", "grad_norm", "lr", "n_tokens_seen")):
+    return np.array([[row[key] for key in keys] for row in rows(settings)])
+
+
+def flags(settings):
+    """Settings as command-line arguments."""
+    as_word = lambda value: value if isinstance(value, str) else json.dumps(value)  # noqa: E731
+    return [f"--{key}={as_word(value)}" for key, value in settings.items()]
+
+
+def start_command(*arguments, prefix=(), **variables):
+    return subprocess.Popen(
+        [*prefix, sys.executable, "-m", "minitrain", *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in variables.items()},
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, timeout=300):
+    """The exit status and everything printed."""
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return process.returncode, output
+
+
+def command(*arguments, **variables):
+    return finish(start_command(*arguments, **variables))
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)

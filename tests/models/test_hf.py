@@ -1,0 +1,146 @@
+import json
+import re
+from itertools import islice
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from minitrain import ConfigError
+from minitrain.config.schema import Model
+from minitrain.models import build_model, hf
+from minitrain.models.decoder import active_parameters, count_parameters
+from minitrain.models.initialize import allocate
+from minitrain.models.sample import pick, sample
+from tests import reference
+from tests.reference import DEEPSEEK, LLAMA
+
+IDS = torch.randint(97, (2, 40), generator=torch.Generator().manual_seed(0))
+STRETCH = {"factor": 8.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
+LLAMA3 = STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = STRETCH | {"rope_type": "yarn"}
+MODELS = {
+    "llama": LLAMA,
+    "llama3-rope-tied": LLAMA | {"rope_parameters": LLAMA3, "tie_word_embeddings": True},
+    "biases-linear-rope": LLAMA
+    | {"attention_bias": True, "mlp_bias": True, "head_dim": 12}
+    | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}},
+    "llama-yarn": LLAMA | {"rope_parameters": YARN | {"truncate": False}},
+    "deepseek": DEEPSEEK | {"rms_norm_eps": 0.1},
+    "deepseek-yarn": DEEPSEEK | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "deepseek-plain": DEEPSEEK
+    | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+    | {"n_group": 1, "n_shared_experts": 2},
+    "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 16},
+}
+
+
+def load(folder):
+    is_qwen = "qwen3" in (folder / "config.json").read_text()
+    name = "examples.qwen3:SPEC" if is_qwen else "llama3"
+    model = build_model(Model(name, from_pretrained=str(folder)))
+    pretrained = hf.Pretrained(str(folder), model)
+    allocate(model, torch.device("cpu"))
+    pretrained.load_into(model)
+    return model
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("table", MODELS.values(), ids=MODELS)
+def test_in_and_out_give_the_logits_of_transformers(table, tmp_path):
+    net = reference.save_random_model(tmp_path / "in", table, max_shard_size="40KB")
+    model, out = load(tmp_path / "in"), tmp_path / "out"
+    assert_close(model(IDS).value, net(IDS).logits, atol=2e-5, rtol=0)
+
+    out.mkdir()
+    hf.write_weights(model.spec, model.tensors(), out / hf.SINGLE_FILE)
+    (out / "config.json").write_text(json.dumps(hf.describe(model)))
+    assert torch.equal(reference.load(out)(IDS).logits, net(IDS).logits)
+
+
+def test_the_old_spelling_of_rope(tmp_path):
+    net = reference.save_random_model(tmp_path, LLAMA | {"rope_parameters": YARN})
+    old = {"type": "yarn", "factor": 8, "original_max_position_embeddings": 16}
+    edit_config(tmp_path, rope_parameters=None, rope_theta=500, rope_scaling=old)
+    assert_close(load(tmp_path)(IDS).value, net(IDS).logits, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"scoring_func": "softmax"}, "scoring_func"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"quantization_config": {"fmt": "e4m3"}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"kv_lora_rank": 16}, "kv_a_layernorm.weight has shape [8], not [16]"),
+        ({"num_hidden_layers": 5}, "model.layers.4.input_layernorm.weight is missing"),
+        ({"tie_word_embeddings": True}, "lm_head.weight has no place"),
+    ],
+)
+def test_what_would_change_the_logits_is_refused_by_name(changes, words, tmp_path):
+    reference.save_random_model(tmp_path, DEEPSEEK)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ConfigError, match=re.escape(words)):
+        load(tmp_path)
+
+
+def test_a_stray_tensor_is_refused(tmp_path):
+    reference.save_random_model(tmp_path, LLAMA)
+    path, name = tmp_path / hf.SINGLE_FILE, "model.layers.0.self_attn.q_proj.bias"
+    save_file(load_file(path) | {name: torch.ones(32)}, path)
+    with pytest.raises(ConfigError, match=name):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "flavor", "billions", "active"),
+    [
+        ("llama3", "8B", 8.0, 8),
+        ("llama3", "70B", 70.6, 71),
+        ("llama3", "405B", 405.9, 406),
+        ("deepseek_v3", "16B", 15.7, 3),
+        ("deepseek_v3", "236B", 235.7, 21),
+        ("deepseek_v3", "671B", 671.0, 38),
+    ],
+)
+def test_flavors_have_their_published_sizes(name, flavor, billions, active):
+    model = build_model(Model(name, flavor))
+    assert round(count_parameters(model) / 1e9, 1) == billions
+    assert round(active_parameters(model) / 1e9) == active
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (Model(flavor="7B"), "debugmodel, 8B, 70B or 405B"),
+        (Model(name="gpt"), "package.module:SPEC"),
+        (Model(name="no.such:SPEC"), "cannot be imported"),
+        (Model(overrides={"hiden_size": 3}), "Did you mean model.overrides.hidden_size?"),
+        (Model(overrides={"num_key_value_heads": 3}), "num_key_value_heads = 3"),
+        (Model(overrides={"hidden_size": 0}), "hidden_size = 0"),
+        (Model("deepseek_v3", overrides={"num_experts_per_tok": 9}), "num_experts_per_tok = 9"),
+    ],
+)
+def test_an_impossible_model_is_refused(settings, words):
+    with pytest.raises(ConfigError, match=re.escape(words)):
+        build_model(settings)
+
+
+@pytest.mark.parametrize("table", [LLAMA, DEEPSEEK], ids=["llama", "deepseek"])
+def test_greedy_sampling_matches_transformers(table, tmp_path):
+    net = reference.save_random_model(tmp_path, table | {"eos_token_id": None})
+    expected = net.generate(IDS[:1, :5], max_new_tokens=12, do_sample=False)[0, 5:].tolist()
+    assert list(islice(sample(load(tmp_path), IDS[0, :5].tolist(), 97, 0, 1, 0), 12)) == expected
+
+
+def test_top_p_keeps_the_smallest_set_that_reaches_it():
+    logits, generator = torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), torch.Generator().manual_seed(0)
+    assert {pick(logits, 1.0, 0.7, generator) for _ in range(200)} == {1, 3}

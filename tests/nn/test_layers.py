@@ -1,0 +1,77 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_mask
+from torch.testing import assert_close
+
+from minitrain.nn import CausalAttention, Experts, MoE, Router, attention, loss
+from minitrain.nn.grouped import grouped_matmul
+from minitrain.torch_private import AllocationLog
+
+
+@given(st.integers(1, 1300), st.integers(2, 50))
+def test_the_chunked_loss_is_cross_entropy(tokens, vocabulary):
+    torch.manual_seed(tokens)
+    head, x = loss.OutputHead(8, vocabulary), (5 * torch.randn(1, tokens, 8)).requires_grad_()
+    labels = torch.randint(vocabulary, (1, tokens)).masked_fill(torch.rand(1, tokens) < 0.3, -100)
+    found, expected = head(x, labels), F.cross_entropy(head(x).mT, labels, reduction="sum")
+    assert_close(found, expected)
+    grads = [torch.autograd.grad(value / tokens, [x, head.weight]) for value in (found, expected)]
+    assert_close(*grads)
+
+
+def test_the_loss_never_holds_all_logits():
+    head, tokens, peak = loss.OutputHead(4, 1000), 8 * loss.CHUNK_TOKENS["cpu"], []
+    with AllocationLog() as log:
+        head.over_vocabulary = lambda x, _: peak.append(log.bytes_alive()) or x
+        head(torch.randn(tokens, 4), torch.zeros(tokens, dtype=torch.long))
+    assert max(peak) < tokens * 1000 * 4 / 6
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=5), st.sampled_from([3, 8]))
+def test_grouped_matmul_is_a_matmul_per_expert(counts, width):
+    torch.manual_seed(0)
+    counts = torch.tensor(counts)
+    x = torch.randn(int(counts.sum()), 4, requires_grad=True)
+    weights = torch.randn(len(counts), width, 4, requires_grad=True)
+    found = grouped_matmul(x, weights.mT, counts.cumsum(0).int())
+    expected = torch.einsum("na,nba->nb", x, weights.repeat_interleave(counts, 0))
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(y.sin().sum(), [x, weights]) for y in (found, expected)))
+
+
+def test_loads_and_the_balance_loss_follow_the_paper_and_skip_padding():
+    torch.manual_seed(0)
+    moe = MoE(Router(8, n_experts=4, top_k=2), Experts(4, 8, 8), None)
+    for parameter in moe.parameters():
+        parameter.data.normal_()
+    x, lengths = torch.randn(3, 5, 8), [5, 3, 0]
+    _, routing = moe(x, torch.arange(5) < torch.tensor(lengths)[:, None])
+
+    expected = 0
+    for row, length in zip(x[:2], lengths):
+        scores = torch.sigmoid(row[:length] @ moe.gate.weight.T)
+        f = scores.topk(2).indices.flatten().bincount(minlength=4) * 4 / (2 * length)
+        expected += (f * (scores / scores.sum(1, keepdim=True)).mean(0)).sum()
+    assert routing.load.sum() == 16
+    assert_close(routing.balance_loss, expected)
+
+
+@pytest.mark.parametrize("value_size", [4, 8, 12])
+def test_masked_documents_attend_as_if_alone(value_size):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(1, 9, 4, 8), torch.randn(1, 9, 2, 8), torch.randn(1, 9, 2, value_size)
+    attend, documents = CausalAttention(0.3), torch.tensor([[1] * 4 + [2] * 5])
+    alone = [attend(q[:, part], k[:, part], v[:, part]) for part in (slice(4), slice(4, 9))]
+    assert_close(attend(q, k, v, attention.document_mask(documents, q.dtype)), torch.cat(alone, 1))
+
+
+def test_the_block_sparse_mask_is_the_dense_one():
+    documents = (torch.arange(600).view(2, 300) // 130).int()
+    with torch.compiler.set_stance("force_eager"):
+        sparse = attention.block_sparse_mask(documents)
+    dense = attention.document_mask(documents, torch.float32) == 0
+    assert torch.equal(create_mask(sparse.mask_mod, 2, 1, 300, 300, "cpu"), dense)
+    assert sparse.sparsity() > 0

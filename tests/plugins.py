@@ -1,0 +1,81 @@
+"""Models with a fault planted in them, as a user might write one."""
+
+import dataclasses
+
+import torch
+from torch import nn
+
+from minitrain.models import Role, deepseek_v3, llama3
+from minitrain.parallel import grads
+from minitrain.shards import local
+
+
+def llama(change=None, roles=None, without=None):
+    def block(config, number):
+        built = llama3.build_block(config, number)
+        if change:
+            change(built, number)
+        return built
+
+    tp_roles = {k: v for k, v in llama3.SPEC.tp_roles.items() if k != without} | (roles or {})
+    return dataclasses.replace(llama3.SPEC, block=block, tp_roles=tp_roles)
+
+
+def _share_a_norm(block, number, first=[]):  # noqa: B006
+    if number == 0:
+        first[:] = [block.input_layernorm.weight]
+    block.input_layernorm.weight = first[0]
+
+
+def _add_a_spare(block, _):
+    block.spare = nn.Linear(4, 4, bias=False)
+
+
+SHARED = llama(_share_a_norm)
+SPARE = llama(_add_a_spare, roles={"spare": Role.REPLICATED})
+FROZEN = llama(lambda block, _: block.mlp.up_proj.requires_grad_(False))
+BUFFERED = llama(lambda block, _: block.register_buffer("table", torch.ones(3)))
+ROLE_MISSING = llama(without="self_attn.k_proj")
+ROLE_MISSPELT = llama(roles={"self_attn.qproj": Role.COLUMN})
+ROLE_UNSUMMED = llama(roles={"mlp.down_proj": Role.REPLICATED})
+
+
+def _leave_out_of_tp_sum(chosen):
+    """A model that, once built, leaves the chosen parameters out of the sum over TP."""
+
+    def block(config, number):
+        grads.sum_over_tp = lambda parameters, mesh: _SUM(
+            [p for p in parameters if not chosen(p, config)], mesh
+        )
+        return deepseek_v3.build_block(config, number)
+
+    return dataclasses.replace(deepseek_v3.SPEC, block=block)
+
+
+class _Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.factor, None
+
+
+def _experts_scaled_by_ep(config, number):
+    block = deepseek_v3.build_block(config, number)
+    if experts := getattr(block.mlp, "experts", None):
+
+        def ep(module):
+            return config.n_routed_experts // len(local(module.down_proj))
+
+        experts.register_forward_pre_hook(lambda m, a: (_Scale.apply(a[0], 1 / ep(m)), a[1]))
+        experts.register_forward_hook(lambda m, _, out: _Scale.apply(out, ep(m)))
+    return block
+
+
+_SUM = grads.sum_over_tp
+NORM_NOT_SUMMED = _leave_out_of_tp_sum(lambda p, config: p.shape == (config.kv_lora_rank,))
+ROUTER_NOT_SUMMED = _leave_out_of_tp_sum(lambda p, config: len(p) == config.n_routed_experts)
+EXPERTS_SCALED = dataclasses.replace(deepseek_v3.SPEC, block=_experts_scaled_by_ep)

@@ -1,0 +1,54 @@
+"""What transformers and torch.optim compute. Nothing here uses minitrain."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+
+SIZES = {
+    "vocab_size": 97, "hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}  # fmt: skip
+LLAMA = SIZES | {"model_type": "llama", "num_key_value_heads": 2}
+DEEPSEEK = SIZES | {
+    "model_type": "deepseek_v3", "num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 8,
+    "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 12, "first_k_dense_replace": 1,
+    "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 2,
+    "topk_group": 1,
+}  # fmt: skip
+
+
+def save_random_model(folder, table, **options):
+    """Large weights, so that a wrong head order or rotation shows in the logits."""
+    torch.manual_seed(0)
+    net = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**table))
+    for name, tensor in net.state_dict().items():
+        tensor.normal_(mean=float("norm" in name), std=0.15)
+    net.save_pretrained(folder, **options)
+    return net.eval()
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def train(net, tokens_path, steps=3, rows=6, seq_len=16):
+    """The plain loop that matches `harness.tiny` without shuffling. Returns loss and norm."""
+    samples = torch.from_numpy(np.load(tokens_path)).unfold(0, seq_len + 1, seq_len)
+    matrices = [p for p in net.parameters() if p.ndim > 1]
+    vectors = [p for p in net.parameters() if p.ndim == 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, lr=1e-2, betas=(0.9, 0.95), eps=1e-2, weight_decay=0.1)
+    chosen, curve = {}, []
+    for router in (m for m in net.modules() if hasattr(m, "e_score_correction_bias")):
+        router.register_forward_hook(lambda module, _, out: chosen.update({module: out[-1]}))
+    for batch in samples.split(rows)[:steps]:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(net(batch[:, :-1]).logits.mT, batch[:, 1:])
+        loss.backward()
+        curve.append([loss.item(), torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0).item()])
+        optimizer.step()
+        for router, experts in chosen.items():
+            counts = experts.flatten().bincount(minlength=8).float()
+            router.e_score_correction_bias -= 1e-3 * (counts - counts.mean()).sign()
+    return curve

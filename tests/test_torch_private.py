@@ -1,0 +1,71 @@
+"""Each private name of PyTorch still does what minitrain needs of it."""
+
+import re
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from minitrain import torch_private
+from minitrain.config import from_settings
+from minitrain.parallel import World
+from tests.harness import ROOT, on_ranks
+
+
+def test_no_other_file_uses_a_private_name():
+    private = re.compile(r"\b(torch|dist|dcp)(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import _")
+    users = {
+        path.name for path in (ROOT / "minitrain").rglob("*.py") if private.search(path.read_text())
+    }
+    assert users == {"torch_private.py"}
+
+
+def collectives_and_the_fsdp_hook():
+    world, group = World(from_settings({"job.device": "cpu"})), dist.group.WORLD
+    x = torch.tensor([1.0, 2.0]) + 10 * world.rank
+    assert torch_private.all_gather(x, group).tolist() == [1, 2, 11, 12]
+    assert torch_private.all_reduce(x, "max", group).tolist() == [11, 12]
+    assert torch_private.reduce_scatter(x, group).tolist() == [[12], [14]][world.rank]
+    assert torch_private.all_to_all(x, None, None, group).tolist() == [[1, 11], [2, 12]][world.rank]
+
+    layer = fully_shard(nn.Linear(2, 2, bias=False), mesh=dist.init_device_mesh("cpu", (2,)))
+    torch_private.before_fsdp_reduces(layer, lambda found: found[0].whole.grad.fill_(7))
+    layer(x).sum().backward()
+    return layer.weight.grad.to_local().tolist()
+
+
+def test_collectives_and_the_fsdp_hook():
+    assert on_ranks(2, collectives_and_the_fsdp_hook) == [[[7, 7]]] * 2
+
+
+def in_a_fake_world():
+    torch_private.join_fake_world(5, 2048)
+    return dist.get_rank(), dist.get_world_size()
+
+
+def test_the_fake_world():
+    assert on_ranks(1, in_a_fake_world) == [(5, 2048)]
+
+
+def test_norms():
+    assert torch_private.norms([torch.tensor([3.0, 4.0]), torch.ones(4)]) == [5, 2]
+
+
+def test_compile_settings():
+    graphs = []
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(1) or graph)
+    for rows in (3, 4, 5):
+        torch_private.let_rows_vary(x := torch.ones(rows, 3))
+        double(x)
+    assert len(graphs) == 1
+    torch_private.allow_compiled_variants(64)
+    for dims in range(3, 14):
+        double(torch.ones([1] * dims))
+    assert len(graphs) == 12
+
+
+def test_allocations_are_counted_without_memory():
+    with torch_private.shapes_only(), torch_private.AllocationLog() as log:
+        x = (torch.ones(2**40) + 1).view(2, -1)
+        assert log.bytes_alive() == x.numel() * 4
