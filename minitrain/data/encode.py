@@ -4,6 +4,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -44,10 +45,10 @@ def encode(
     if (first := next(documents, None)) is None:
         return
     alike = _all_like(first, documents)
-    work: Callable[[list[Any], Tokenizer], Corpus]
+    work: Callable[[list[Any], Tokenizer], Corpus] = _encode_pieces
     items: Iterator[Piece | Chat]
     if isinstance(first, Text):
-        work, items = _encode_pieces, (part for text in alike for part in _pieces(text, tokenizer))
+        items = (part for text in alike for part in _pieces(text, tokenizer))
     else:
         work = _encode_chats if tokenizer.has_template else _encode_pairs
         items = _chats(alike, tokenizer, skipped)
@@ -56,7 +57,7 @@ def encode(
     with ThreadPoolExecutor(2) as threads:
         running: deque[Future[Corpus]] = deque()
         for batch in _batches(items, size):
-            running.append(threads.submit(work, batch, tokenizer))
+            running.append(threads.submit(partial(work, batch, tokenizer)))
             if len(running) > ahead:
                 yield running.popleft().result()
         yield from (block.result() for block in running)
