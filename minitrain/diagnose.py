@@ -21,7 +21,7 @@ def explain_non_finite(
     spoiled: list[str],
     step: int,
 ) -> ReductionError:
-    """`spoiled` are those of all `names` whose gradient is not finite. Every rank must call this."""
+    """`spoiled` are those of all `names` whose gradient is not finite. All ranks call this."""
     # A NaN born in forward spoils every gradient, so the gradients cannot tell where it was.
     found = {name for mine in channel.gather(_replay(passes, batches)) for name in mine}
     if source := next((name for name in names if name in found), None):

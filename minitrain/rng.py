@@ -42,7 +42,7 @@ class Counters(NamedTuple):
 
     def bits(self, draw: Tensor | int = 0) -> Tensor:
         """32 random bits per element. Each value of `draw` gives new ones."""
-        return _scramble((self.rows + draw)[:, None] + self.columns)
+        return _scramble((self.rows + draw)[..., None] + self.columns)
 
     def normal(self) -> Tensor:
         # 23 bits and a half are exact in float32, and stay strictly between -1 and 1.

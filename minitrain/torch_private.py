@@ -68,9 +68,9 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors))
 
 
-def let_rows_vary(tensor: Tensor) -> None:
-    """Compile once for every length of the first dimension; `dynamic=True` would free them all."""
-    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+def let_sizes_vary(tensor: Tensor, *dims: int) -> None:
+    """Compile once for every size of these dimensions; `dynamic=True` would free them all."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
 
 
 def allow_compiled_variants(count: int) -> None:

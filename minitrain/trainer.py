@@ -139,8 +139,7 @@ class Trainer:
                 while self.progress.step < self.config.training.steps:
                     if self._step_and_report().stop_requested:
                         break
-                with self._watch.phase("checkpoint"):
-                    self._saver.wait()
+                self.wait_for_save()
                 if self.progress.step < self.config.training.steps:
                     logger.info("Stopped on request after step %d.", self.progress.step)
                 elif self._exports:
@@ -168,7 +167,7 @@ class Trainer:
             self._metrics.log(result, self.progress, val_loss, sources)
         # After the log, so that a checkpoint's rows are on disk before it is.
         if config.checkpoint.enable and (ends or step % config.checkpoint.interval == 0):
-            self._save(background=config.checkpoint.async_mode != "disabled" and not ends)
+            self.save(wait=ends or config.checkpoint.async_mode == "disabled")
         return result
 
     def train_step(self) -> StepResult:
@@ -217,14 +216,11 @@ class Trainer:
             drift = find_drift(self.model.tensors(), self.mesh, self.progress.step)
             self.world.control.raise_if_any(drift)
 
-    def save(self) -> None:
-        """Write a checkpoint, and wait for it."""
-        self._save(background=False)
-
-    def _save(self, background: bool) -> None:
+    def save(self, wait: bool = True) -> None:
+        """Write a checkpoint. Without `wait`, return once the state has been copied."""
+        self.wait_for_save()
         self._passes.reshard()
         with self._watch.phase("checkpoint"):
-            self._saver.wait()
             with self.world.control.together():
                 self._state.check()
             self.check_replicas()
@@ -237,7 +233,12 @@ class Trainer:
                 data=self.data.record,
                 tensors=self._state.declared(),
             )
-            self._saver.save(self._state.tensors(), manifest, background)
+            self._saver.save(self._state.tensors(), manifest, background=not wait)
+
+    def wait_for_save(self) -> None:
+        """Finish a save in the background, and raise its failure if it had one."""
+        with self._watch.phase("checkpoint"):
+            self._saver.wait()
 
     def export(self) -> None:
         """Write the weights to `hf/` in the dump folder."""

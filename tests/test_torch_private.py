@@ -56,7 +56,7 @@ def test_compile_settings():
     graphs = []
     double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(1) or graph)
     for rows in (3, 4, 5):
-        torch_private.let_rows_vary(x := torch.ones(rows, 3))
+        torch_private.let_sizes_vary(x := torch.ones(rows, 3), 0)
         double(x)
     assert len(graphs) == 1
     torch_private.allow_compiled_variants(64)

@@ -33,7 +33,8 @@ def explained(action: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except (CheckpointException, OSError) as error:
-        where, cause = "", error
+        cause: BaseException = error
+        where = ""
         if isinstance(error, CheckpointException):
             rank, (cause, _) = min(error.failures.items())
             where = f" on rank {rank}" if action == "Writing" else ""

@@ -65,7 +65,7 @@ class Manifest:
         if table.pop("checksum", None) != _checksum(table):
             raise DamagedCheckpoint(f"{path} does not match its checksum")
         del table["format_version"]
-        return cls(**table | {"progress": Progress(**table["progress"])})
+        return cls(progress=Progress(**table.pop("progress")), **table)
 
     def damage(self, folder: Path, names: Iterable[str]) -> list[str]:
         """What is wrong with those files, if anything."""

@@ -51,7 +51,7 @@ class Saver:
 
     @torch.no_grad()
     def _copy(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Into host memory that is kept for the next save: getting it costs more than filling it."""
+        """Into host memory that is kept, since getting it costs more than filling it."""
         on_gpu = self.world.device.type == "cuda"
         for name, tensor in tensors.items():
             if name in self._copies:

@@ -60,7 +60,7 @@ class State:
 
     @torch.no_grad()
     def check(self) -> None:
-        """DCP would meet a mismatch with a bare assertion on saving, or a silent cast on loading."""
+        """DCP meets a mismatch with a bare assertion on saving, and a silent cast on loading."""
         for name, tensor in self.weights().items():
             expected = self.outline.tensors.get(name)
             _require(name, tensor, expected is not None and (expected.dtype, expected.shape))

@@ -59,7 +59,7 @@ class Store:
         flush_to_disk(self.folder)
 
     def keep_latest(self, count: int) -> None:
-        """A checkpoint that is damaged, or holds files of the user's, is neither counted nor cut."""
+        """One that is damaged, or holds files of the user's, is neither counted nor deleted."""
         for step in list(filter(self._is_untouched, self.steps()))[count:] if count else ():
             shutil.rmtree(self.path(step).rename(self.scratch(step)))
 

@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
         lambda id_: id_ not in tokenizer.stop_ids, islice(ids, options.max_new_tokens)
     )
     print("" if options.chat else options.prompt, end="", flush=True)
-    for text in tokenizer.stream_text(answer):
+    for text in tokenizer.stream_text(answer, after=prompt):
         print(text, end="", flush=True)
     print()
 

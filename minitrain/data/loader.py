@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from minitrain.data.samples import Batch
+from minitrain.batch import Batch
 from minitrain.data.stream import TrainingData
 
 

@@ -1,17 +1,15 @@
 """Cut a stretch of a corpus into rows of `seq_len` tokens, and stack rows into a batch."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
+from minitrain.batch import NO_LABEL, Batch
 from minitrain.data.corpus import Corpus
 from minitrain.errors import DataError
-
-Batch = dict[str, Any]
-NO_LABEL = -100
 
 # Start-up reads at most this many blocks of a source, evenly spread, however large it is.
 SCAN_BLOCKS, SCAN_BLOCK = 1 << 10, 1 << 18

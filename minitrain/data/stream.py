@@ -6,9 +6,10 @@ from typing import Any
 
 import xxhash
 
+from minitrain.batch import Batch
 from minitrain.config import Config
 from minitrain.data.order import Mixture, shuffled
-from minitrain.data.samples import Batch, ChatSamples, Samples, stack
+from minitrain.data.samples import ChatSamples, Samples, stack
 from minitrain.data.tokenizer import Tokenizer
 
 

@@ -34,7 +34,8 @@ class CausalAttention(nn.Module):
         options: dict = {"scale": self.scale, "enable_gqa": q.shape[1] != k.shape[1]}
         if isinstance(mask, BlockMask):
             # Only compiled does flex_attention skip the blocks that are masked out.
-            flex = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+            tracing = torch.compiler.is_compiling()
+            flex: Callable = flex_attention if tracing else _compiled(flex_attention)
             out = flex(q, k, v, block_mask=mask, **options)
         elif q.is_cuda:
             with sdpa_kernel(_CUDA_BACKENDS, set_priority=True):

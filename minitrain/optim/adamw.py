@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from minitrain import rng
+from minitrain import rng, torch_private
 from minitrain.config.schema import Optimizer
-from minitrain.optim.low_bit import Shard, Stored, rewrite, write_moments
+from minitrain.optim.low_bit import Shard, Stored, Target, rewrite
 from minitrain.optim.state import MOMENTS, moment_dtype, new_state
-from minitrain.shards import as_rows, box_of, local
+from minitrain.shards import local
 
 # Elements unpacked at a time: eager on a CPU they should stay in its cache.
 _CACHE_SIZED, _LARGE = 2**17, 2**25
@@ -28,7 +28,7 @@ class AdamW(torch.optim.Optimizer):
         compiled: bool = False,
     ) -> None:
         self.names = {parameter: name for name, parameter in named_parameters}
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.names if p.ndim > 1]},
             {"params": [p for p in self.names if p.ndim <= 1], "weight_decay": 0.0},
         ]
@@ -40,7 +40,7 @@ class AdamW(torch.optim.Optimizer):
         }
         super().__init__(groups, defaults)
         self.state_dtype, self.seed, self._compiled = settings.state_dtype, seed, compiled
-        self._update = torch.compile(_update, dynamic=True) if compiled else _update
+        self._update = _compiled_update() if compiled else _update
         self._shards: dict[Tensor, Shard] = {}
         for parameter in self.names:
             self.state[parameter] = new_state(parameter, self.state_dtype)
@@ -92,30 +92,32 @@ class AdamW(torch.optim.Optimizer):
         factors_of = dict(zip(states, factors.to(device, non_blocking=True)))
         draw_of = dict(zip(states, draws.to(device, non_blocking=True)))
 
-        def operands(shard: Shard, rows: slice) -> tuple[list[Stored], Tensor, Tensor]:
-            assert (grad := shard.parameter.grad) is not None
-            return shard.stored(states[shard], rows), as_rows(local(grad))[rows], factors_of[shard]
+        def grad(shard: Shard, rows: slice) -> Tensor:
+            return shard.grouped(shard.parameter.grad, rows)  # type: ignore[arg-type]
 
-        def write(shard: Shard, rows: slice, extremes: Tensor | None) -> None:
-            weights = as_rows(local(shard.parameter))[rows]
-            counters = shard.counters.of_rows(rows)
-            self._update(weights, *operands(shard, rows), counters, draw_of[shard], extremes)
+        def preview(shard: Shard, rows: slice) -> list[Tensor]:
+            stored = shard.stored(states[shard], rows)
+            return _new_moments(stored, grad(shard, rows), factors_of[shard])
 
-        rewrite(states, lambda shard, rows: _new_moments(*operands(shard, rows)), write)
+        def write(shard: Shard, rows: slice, target: Target) -> None:
+            with shard.editing(shard.parameter, rows) as weights:
+                self._update(weights, grad(shard, rows), target, factors_of[shard], draw_of[shard])
+
+        rewrite(states, preview, write)
 
     @torch.no_grad()
     def adopt(self, others: Mapping[Tensor, Mapping[str, Tensor]]) -> None:
         """Take over state that is in another format, by parameter."""
-        states = {self._shard(parameter): self.state[parameter] for parameter in others}
 
         def read(shard: Shard, rows: slice) -> list[Tensor]:
             return [moment.read() for moment in shard.stored(others[shard.parameter], rows)]
 
-        def write(shard: Shard, rows: slice, extremes: Tensor | None) -> None:
-            stored, counters = shard.stored(states[shard], rows), shard.counters.of_rows(rows)
-            write_moments(stored, read(shard, rows), counters, torch.tensor(0).int(), extremes)
+        def write(shard: Shard, rows: slice, target: Target) -> None:
+            target.write(read(shard, rows), draw=torch.tensor(0, dtype=torch.int32))
 
-        rewrite(states, read, write)
+        rewrite(
+            {self._shard(parameter): self.state[parameter] for parameter in others}, read, write
+        )
         for parameter, other in others.items():
             self.state[parameter]["step"].copy_(other["step"])
 
@@ -134,10 +136,8 @@ class AdamW(torch.optim.Optimizer):
 
     def _shard(self, parameter: Tensor) -> Shard:
         if parameter not in self._shards:
-            name, device = self.names[parameter], parameter.device
-            counters = rng.Counters.of(box_of(parameter), self.seed, f"{name} moments", device)
             chunk = _LARGE if self._compiled or parameter.is_cuda else _CACHE_SIZED
-            self._shards[parameter] = Shard(parameter, counters, chunk)
+            self._shards[parameter] = Shard(parameter, self.names[parameter], self.seed, chunk)
         return self._shards[parameter]
 
 
@@ -152,17 +152,27 @@ def _new_moments(stored: Sequence[Stored], grad: Tensor, factors: Tensor) -> lis
     return [stored[0].read().lerp(grad, factors[0]), stored[1].read().lerp(grad * grad, factors[1])]
 
 
-def _update(
-    weights: Tensor,
-    stored: Sequence[Stored],
-    grad: Tensor,
-    factors: Tensor,
-    counters: rng.Counters,
-    draw: Tensor,
-    extremes: Tensor | None,
-) -> None:
+def _update(weights: Tensor, grad: Tensor, target: Target, factors: Tensor, draw: Tensor) -> None:
     """One AdamW step on some rows. It uses the new moments before they are rounded."""
-    mean, square = _new_moments(stored, grad, factors)
+    mean, square = _new_moments(target.stored, grad, factors)
     shrink, step_size, correction, eps = factors[2:].unbind()
     weights.mul_(shrink).sub_(step_size * mean / (square.sqrt() * correction + eps))
-    write_moments(stored, (mean, square), counters, draw, extremes)
+    target.write((mean, square), draw)
+
+
+def _compiled_update() -> Callable[..., None]:
+    """`_update` for any number of rows and groups; with all sizes free it compiles for minutes."""
+    torch_private.allow_compiled_variants(64)
+    compiled = torch.compile(_update)
+
+    def update(weights: Tensor, grad: Tensor, target: Target, *scalars: Tensor) -> None:
+        stored = [tensor for moment in target.stored for tensor in moment if tensor is not None]
+        for tensor in (weights, grad, *stored):
+            torch_private.let_sizes_vary(tensor, 0, 1)
+        for tensor in target.counters:
+            torch_private.let_sizes_vary(tensor, 0)
+        if target.agreed is not None:
+            torch_private.let_sizes_vary(target.agreed, 2, 3)
+        compiled(weights, grad, target, *scalars)
+
+    return update

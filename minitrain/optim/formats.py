@@ -1,4 +1,4 @@
-"""Store float32 moments in 16 or 8 bits. All functions work on [rows, columns] pieces.
+"""Store float32 moments in 16 or 8 bits. A group lies along the last dimension.
 
 Both formats round at random, up or down in proportion to the distance. Rounding to nearest would
 swallow a decay such as 0.999, and the second moment would never shrink.
@@ -7,7 +7,6 @@ swallow a decay such as 0.999, and the second moment would never shrink.
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 GROUP = 128
@@ -24,26 +23,16 @@ def to_bfloat16(values: Tensor, noise: Tensor) -> Tensor:
     return ((values.view(torch.int32) + noise) & -0x10000).view(torch.float32).bfloat16()
 
 
-def grouped(values: Tensor, lead: int) -> Tensor:
-    """[rows, groups, GROUP], padded with zeros. `lead` columns of the first group lie elsewhere."""
-    tail = -(lead + values.shape[-1]) % GROUP
-    return (F.pad(values, (lead, tail)) if lead or tail else values).unflatten(-1, (-1, GROUP))
-
-
-def ungrouped(groups: Tensor, lead: int, columns: int) -> Tensor:
-    return groups.flatten(-2)[:, lead : lead + columns]
-
-
-def extremes(groups: Tensor) -> Tensor:
+def extremes(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Each group's largest size, and its smallest one above zero negated, so both merge by max."""
     sizes = groups.abs()
-    return torch.stack([sizes.amax(-1), -sizes.where(sizes > 0, torch.inf).amin(-1)])
+    return sizes.amax(-1), -sizes.where(sizes > 0, torch.inf).amin(-1)
 
 
-def scale_and_power(group_extremes: Tensor) -> tuple[Tensor, Tensor]:
+def scale_and_power(largest: Tensor, minus_smallest: Tensor) -> tuple[Tensor, Tensor]:
     """COAT's dynamic range expansion: the power that makes a group's range fill E4M3's."""
-    largest = group_extremes[0].clamp(min=_TINY)
-    smallest = (-group_extremes[1]).clamp(min=_TINY).minimum(largest)
+    largest = largest.clamp(min=_TINY)
+    smallest = (-minus_smallest).clamp(min=_TINY).minimum(largest)
     power = math.log2(_LARGEST / _SMALLEST) / (largest.log2() - smallest.log2())
     return largest, power.clamp(max=_MOST_POWER)
 
@@ -60,6 +49,7 @@ def to_float8(groups: Tensor, scale: Tensor, power: Tensor, noise: Tensor) -> Te
 
 def from_float8(codes: Tensor, scale: Tensor, power: Tensor) -> Tensor:
     """The inverse of `to_float8`."""
+    codes = codes.float()
     return _raised(codes.abs() / _LARGEST, 1 / power[..., None]) * scale[..., None] * codes.sign()
 
 

@@ -25,5 +25,5 @@ def compile_block(block: nn.Module, experts_live_apart: bool) -> None:
 def _for_any_rows(compiled: Callable, eager: Callable, rows: Tensor, counts: Tensor) -> Tensor:
     if len(rows) < 2:  # sizes 0 and 1 would each get a program of their own
         return eager(rows, counts)
-    torch_private.let_rows_vary(rows)
+    torch_private.let_sizes_vary(rows, 0)
     return compiled(rows, counts)

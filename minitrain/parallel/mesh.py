@@ -13,7 +13,6 @@ class Mesh:
     def __init__(self, dims: ParallelDims, device: torch.device, timeout: timedelta) -> None:
         self.dims, self.device, self._timeout = dims, device, timeout
         self.groups: dict[str, dist.ProcessGroup] = {}
-        self._alone: dist.ProcessGroup | None = None
         outer = {"pp": dims.pp, "replicate": dims.replicate}
         self.dense = self._view(outer | {"fsdp": dims.fsdp, "tp": dims.tp})
         self.experts = self._view(outer | {"efsdp": dims.efsdp, "ep": dims.ep, "etp": dims.etp})
@@ -39,7 +38,9 @@ class Mesh:
         """Make this rank's group only. `init_device_mesh` has every rank walk through them all."""
         lines = ranks.movedim(dim, -1).reshape(-1, ranks.shape[dim])
         members = lines[(lines == dist.get_rank()).any(-1)][0].tolist()
-        if len(members) > 1 or self._alone is None:
-            group = dist.new_group(members, self._timeout, use_local_synchronization=True)
-            self._alone = self._alone if len(members) > 1 else group
-        self.groups[axis] = group if len(members) > 1 else self._alone
+        alone = [group for group in self.groups.values() if group.size() == len(members) == 1]
+        self.groups[axis] = (
+            alone[0]
+            if alone
+            else dist.new_group(members, self._timeout, use_local_synchronization=True)
+        )

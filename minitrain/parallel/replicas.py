@@ -27,8 +27,8 @@ def find_drift(tensors: Mapping[str, Tensor], mesh: Mesh, step: int) -> Reductio
         for name, differs in zip(names, (everyone != everyone[0]).T):
             if error is None and differs.any():
                 error = ReductionError(
-                    f"The copies of {name} have drifted apart along the {axis} axis by step {step}: "
-                    f"rank {listed(ranks[differs].tolist())} differs from rank {int(ranks[0])}. "
+                    f"The copies of {name} have drifted apart along the {axis} axis by step "
+                    f"{step}: rank {listed(ranks[differs].tolist())} differs from rank {ranks[0]}. "
                     "Something changed it on some ranks only, or a sum of its gradient is missing.",
                     name,
                 )

@@ -48,7 +48,8 @@ def apply_tensor_parallel(model: Decoder, mesh: Mesh) -> None:
 
     if (embedding := model.model.embed_tokens) is not None:
         cut(embedding, "model.embed_tokens", "weight", dim=0)
-        embedding.forward = partial(_embed, embedding, box_of(embedding.weight).offset[0], group)
+        first_id = box_of(embedding.weight).offset[0]
+        embedding.forward = partial(_embed, embedding, first_id, group)  # type: ignore[method-assign]
     if (head := model.lm_head) is not None:
         cut(head, "lm_head", "weight", dim=0)
         head.first_id = box_of(head.weight).offset[0]

@@ -13,35 +13,18 @@ SHIPPED = sorted(path.name for path in (ROOT / "train_configs").glob("*.toml"))
 
 
 def test_overrides_in_every_spelling():
-    config = load_config(
-        [
-            "--job.config_file",
-            "debug.toml",
-            "--training.seq-len=64",
-            "--optimizer.lr",
-            "1e-2",
-            "--checkpoint.enable",
-            "--data.no-shuffle",
-            "--metrics.enable_tensorboard",
-            "False",
-            "--checkpoint.load_step",
-            "-1",
-            "--compile.components",
-            "model,loss",
-            "--compile.enable",
-            "--model.flavor",
-            "007",
-            "--model.overrides.hidden_size",
-            "64",
-            "--model.overrides",
-            "{vocab_size=300}",
-        ]
-    )
+    line = """
+        --job.config_file debug.toml --training.seq-len=64 --optimizer.lr 1e-2 --checkpoint.enable
+        --data.no-shuffle --metrics.enable_tensorboard False --checkpoint.load_step -1
+        --compile.components model,loss --compile.enable --model.flavor 007
+        --model.overrides.hidden_size 64 --model.overrides {vocab_size=300}
+    """
+    config = load_config(line.split())
     assert (config.training.seq_len, config.optimizer.lr, config.training.steps) == (64, 0.01, 100)
     assert config.checkpoint.enable and config.compile.enable
     assert not config.data.shuffle and not config.metrics.enable_tensorboard
     assert (config.compile.components, config.model.flavor) == (("model", "loss"), "007")
-    assert config.model.overrides == {"hidden_size": "64", "vocab_size": 300}
+    assert config.model.overrides == {"hidden_size": 64, "vocab_size": 300}
 
 
 def test_the_variable_names_the_file_unless_a_flag_does(monkeypatch):

@@ -72,19 +72,19 @@ def test_a_slow_decay_stays_alive(state_dtype):
 
 
 def encoded(values):
-    groups = formats.grouped(values, 0)
-    scale, power = formats.scale_and_power(formats.extremes(groups))
-    codes = formats.to_float8(groups, scale, power, torch.full_like(groups, 2**15))
+    """One group as E4M3, rounded to nearest, and decoded again."""
+    scale, power = formats.scale_and_power(*formats.extremes(values))
+    codes = formats.to_float8(values, scale, power, torch.full_like(values, 2**15))
     assert torch.equal(codes.to(torch.float8_e4m3fn).float(), codes)
-    return codes, formats.ungrouped(formats.from_float8(codes, scale, power), 0, values.shape[1])
+    return codes, formats.from_float8(codes.to(torch.float8_e4m3fn), scale, power)
 
 
-@given(st.lists(st.floats(-(2.0**100), 2.0**100, width=32), min_size=1, max_size=200))
+@given(st.lists(st.floats(-(2.0**100), 2.0**100, width=32), min_size=1, max_size=128))
 def test_float8_stays_finite_and_keeps_signs(numbers):
     values = torch.tensor([numbers])
     codes, back = encoded(values)
     assert back.isfinite().all()
-    assert torch.equal(formats.ungrouped(codes, 0, len(numbers)).sign(), values.sign())
+    assert torch.equal(codes.sign(), values.sign())
 
 
 @pytest.mark.parametrize("value", [0.0, 1e-30, -3.0])
