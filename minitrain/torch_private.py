@@ -68,6 +68,20 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors))
 
 
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` on oneDNN, which no public function reaches with plain float32 tensors."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+def recompute_pointwise_results() -> None:
+    """Have compiled backward passes redo norms and activations, rather than keep their results."""
+    import torch._functorch.config as partitioner
+
+    partitioner.ban_recompute_materialized_backward = False
+    partitioner.ban_recompute_used_far_apart = False
+    partitioner.ban_recompute_long_fusible_chains = False
+
+
 def let_sizes_vary(tensor: Tensor, *dims: int) -> None:
     """Compile once for every size of these dimensions; `dynamic=True` would free them all."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(dims))

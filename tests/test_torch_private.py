@@ -65,6 +65,10 @@ def test_compile_settings():
     assert len(graphs) == 12
 
 
+def test_the_partitioner_still_has_its_switches():
+    assert on_ranks(1, torch_private.recompute_pointwise_results) == [None]  # a lost one raises
+
+
 def test_allocations_are_counted_without_memory():
     with torch_private.shapes_only(), torch_private.AllocationLog() as log:
         x = (torch.ones(2**40) + 1).view(2, -1)

@@ -18,6 +18,7 @@ from minitrain.nn import (
     Context,
     Experts,
     FeedForward,
+    Linear,
     MoE,
     Rope,
     Router,
@@ -108,7 +109,7 @@ class LatentAttention(nn.Module):
         self.config = config
         dim, heads = config.hidden_size, config.num_attention_heads
         query_size = config.qk_nope_head_dim + config.qk_rope_head_dim
-        linear = partial(nn.Linear, bias=False)
+        linear = partial(Linear, bias=False)
         if config.q_lora_rank is None:
             self.q_proj = linear(dim, heads * query_size)
         else:

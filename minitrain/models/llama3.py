@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from minitrain.models.config import DecoderConfig
 from minitrain.models.spec import ModelSpec, Role, feed_forward_roles
-from minitrain.nn import Block, CausalAttention, Context, FeedForward, Rope, rotate
+from minitrain.nn import Block, CausalAttention, Context, FeedForward, Linear, Rope, rotate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class GroupedQueryAttention(nn.Module):
         self.head_size = config.head_size
         queries = config.num_attention_heads * config.head_size
         keys = config.kv_heads * config.head_size
-        linear = partial(nn.Linear, bias=config.attention_bias)
+        linear = partial(Linear, bias=config.attention_bias)
         self.q_proj = linear(config.hidden_size, queries)
         self.k_proj = linear(config.hidden_size, keys)
         self.v_proj = linear(config.hidden_size, keys)

@@ -3,6 +3,7 @@
 from minitrain.nn.attention import CausalAttention
 from minitrain.nn.block import Block, Context
 from minitrain.nn.feed_forward import FeedForward
+from minitrain.nn.linear import Linear
 from minitrain.nn.moe import Experts, MoE, Router, Routing
 from minitrain.nn.rope import Rope, rotate
 
@@ -12,6 +13,7 @@ __all__ = [
     "Context",
     "Experts",
     "FeedForward",
+    "Linear",
     "MoE",
     "Rope",
     "Router",

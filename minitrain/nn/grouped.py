@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minitrain.nn.linear import keep_inputs
+
 
 @torch.library.custom_op("minitrain::grouped_matmul", mutates_args=())
 def grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -52,14 +54,10 @@ def _(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return left.new_empty(ends.shape[0], left.shape[1], right.shape[1])
 
 
-def _keep_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
     rows, weights, ends = ctx.saved_tensors
     # Weights are stored as [experts, out, in]; in that layout their gradient needs no copy.
     return grouped_matmul(grad, weights.mT, ends), grouped_outer(grad, rows, ends).mT, None
 
 
-grouped_matmul.register_autograd(_backward, setup_context=_keep_inputs)
+grouped_matmul.register_autograd(_backward, setup_context=keep_inputs)

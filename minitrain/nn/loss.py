@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from minitrain.nn.linear import linear
 
 # Enough to keep the matmuls at full speed.
 CHUNK_TOKENS = {"cpu": 512, "cuda": 2048}
@@ -29,7 +30,7 @@ class OutputHead(nn.Linear):
 
     def project(self, hidden: Tensor, weight: Tensor, labels: Tensor | None) -> Tensor:
         if labels is None:
-            return F.linear(hidden, weight)
+            return linear(hidden, weight)
         hidden, labels = hidden.flatten(0, -2), labels.flatten()
         return _ChunkedLoss.apply(hidden, weight, labels, self, torch.is_grad_enabled())
 
@@ -58,7 +59,7 @@ class _ChunkedLoss(torch.autograd.Function):
         size = CHUNK_TOKENS.get(hidden.device.type, len(hidden))
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
-            logits = hidden[chunk] @ weight.T
+            logits = linear(hidden[chunk], weight)
             peak = head.over_vocabulary(logits.amax(-1, keepdim=True).float(), "max")
             target = logits.gather(-1, ids[chunk]).float() - peak
             total = head.over_vocabulary(head.exponentiate(logits, peak), "sum")

@@ -43,6 +43,8 @@ def parallelize(
             row = mesh.groups["row"]
             moe.sum_over_row = partial(torch_private.all_reduce, operation="sum", group=row)
 
+    if "model" in compiled and mesh.device.type == "cpu":
+        torch_private.recompute_pointwise_results()  # next to a CPU's matmuls, that is free
     settings = config.activation_checkpoint
     for number, block in model.model.layers.items():
         if recompute.keeps_dearest(settings):

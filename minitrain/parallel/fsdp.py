@@ -11,6 +11,7 @@ from torch.distributed.tensor import Shard
 from minitrain.errors import ReductionError
 from minitrain.models import Decoder
 from minitrain.nn import Experts
+from minitrain.parallel import gloo
 from minitrain.parallel.dims import ParallelDims
 from minitrain.parallel.mesh import Mesh
 from minitrain.shards import local
@@ -54,20 +55,23 @@ def apply_fsdp(model: Decoder, mesh: Mesh, dtype: torch.dtype, reshard: bool) ->
     replicate = ("replicate",) if mesh.dims.replicate > 1 else ()
     units = plan_units(model, mesh.dims)
     for unit in (*reversed(units), model):  # inner units first
-        is_experts = isinstance(unit, Experts)
+        view, axis = (mesh.experts, "efsdp") if isinstance(unit, Experts) else (mesh.dense, "fsdp")
+        ranks = view[(*replicate, axis)]
         sharded = fully_shard(
             unit,
-            mesh=mesh.experts[(*replicate, "efsdp")]
-            if is_experts
-            else mesh.dense[(*replicate, "fsdp")],
+            mesh=ranks,
             mp_policy=policy,
             # Backward starts where forward ends, so the head would be gathered again at once.
             reshard_after_forward=reshard and unit not in (model, model.lm_head),
-            shard_placement_fn=_placement(mesh.dims.efsdp if is_experts else mesh.dims.fsdp),
+            shard_placement_fn=_placement(ranks.shape[-1]),
         )
         # The loss is already divided by the global count of labels: every reduction is a sum.
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
+        if ranks.size() > 1:  # alone, FSDP2 would spend a pass on dividing by 1
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        if mesh.device.type == "cpu":
+            sharded.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]
+            sharded.set_custom_reduce_scatter(gloo.ReduceScatter())  # type: ignore[arg-type]
     if experts_live_apart(mesh.dims) and mesh.dims.pp == 1:
         _prefetch_whole_blocks(model)
 

@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import socket
+from contextlib import suppress
 
 import psutil
 import torch
@@ -90,12 +91,17 @@ def _take_share_of_cores(local_ranks: int) -> None:
     # torchrun sets one thread per rank when the user has set nothing.
     if local_ranks > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
         torch.set_num_threads(max(usable_cores() // local_ranks, 1))
+    # Otherwise gloo's polling thread keeps preempting the thread whose lock it is waiting for.
+    if local_ranks > 1 and hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _keep_freed_memory() -> None:
     """glibc returns large blocks to the system, and the next step faults every page in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_max, fast_bin_size = -1, -4, 1
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_max, 0)
+        libc.mallopt(fast_bin_size, 0)  # their crumbs keep large free blocks from merging

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -16,6 +15,8 @@ from torch.utils.checkpoint import (
 from minitrain.config.schema import ActivationCheckpoint
 from minitrain.nn import MoE
 from minitrain.parallel.wrap import wrap_forward
+
+_MATMULS = ("aten.mm", "aten.addmm", "minitrain.grouped_matmul", "minitrain.onednn_linear")
 
 
 def keeps_dearest(settings: ActivationCheckpoint) -> bool:
@@ -49,13 +50,11 @@ def _selectively(forward: Callable, *args: Any, **kwargs: Any) -> Any:
 
 def _contexts() -> Any:
     matmuls: Counter[bool] = Counter()
-    aten = torch.ops.aten
-    is_matmul = (aten.mm.default, aten.addmm.default, torch.ops.minitrain.grouped_matmul.default)
 
     def policy(context: Any, op: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
         """Keep attention's result and every second matmul's, as torchtitan does."""
         keep = "scaled_dot_product" in str(op) or "flex_attention" in str(op)
-        if op in is_matmul:
+        if str(op).removesuffix(".default") in _MATMULS:
             matmuls[context.is_recompute] += 1
             keep = matmuls[context.is_recompute] % 2 == 1
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE

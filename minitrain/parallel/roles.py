@@ -5,7 +5,7 @@ from torch import nn
 
 from minitrain.errors import ConfigError, did_you_mean
 from minitrain.models import Decoder, ModelSpec, Role
-from minitrain.nn import Experts
+from minitrain.nn import Experts, Linear
 
 
 def regions(spec: ModelSpec, block: nn.Module) -> dict[str, nn.Module]:
@@ -53,7 +53,7 @@ def _check_block(spec: ModelSpec, block: nn.Module, prefix: str) -> None:
     }
     inside = tuple(f"{path}." for path in regions(spec, block))
     for path, module in cut.items():
-        if type(module) is not nn.Linear:
+        if type(module) not in (nn.Linear, Linear):
             kind = type(module).__name__
             raise ConfigError(f"The TP plan cuts {prefix}.{path}, a {kind} and not an nn.Linear.")
         around = tuple(region for region in inside if path.startswith(region))

@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 
 from minitrain import torch_private
 from minitrain.models import Decoder, Role
+from minitrain.nn.linear import linear
 from minitrain.nn.loss import OutputHead
 from minitrain.parallel.collectives import gather_tokens, sum_and_cut_tokens
 from minitrain.parallel.mesh import Mesh
@@ -63,14 +64,14 @@ def _on_whole_rows(
     return sum_and_cut_tokens(forward(gather_tokens(x, group), *args, **kwargs), group)
 
 
-def _column_linear(linear: nn.Linear, x: Tensor) -> Tensor:
-    return F.linear(x, local(linear.weight), local(linear.bias))
+def _column_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, local(layer.weight), local(layer.bias))
 
 
-def _row_linear(linear: nn.Linear, adds_bias: bool, x: Tensor) -> Tensor:
+def _row_linear(layer: nn.Linear, adds_bias: bool, x: Tensor) -> Tensor:
     # The ranks' outputs are about to be summed, so only one of them may add the bias.
-    bias = None if linear.bias is None else linear.bias * float(adds_bias)
-    return F.linear(x, local(linear.weight), bias)
+    bias = None if layer.bias is None else layer.bias * float(adds_bias)
+    return linear(x, local(layer.weight), bias)
 
 
 def _embed(embedding: nn.Embedding, first_id: int, group: ProcessGroup, ids: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from minitrain.nn import CausalAttention, Experts, MoE, Router, attention, loss
 from minitrain.nn.grouped import grouped_matmul
+from minitrain.nn.linear import onednn_linear
 from minitrain.torch_private import AllocationLog
 
 
@@ -40,6 +41,15 @@ def test_grouped_matmul_is_a_matmul_per_expert(counts, width):
     expected = torch.einsum("na,nba->nb", x, weights.repeat_interleave(counts, 0))
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(y.sin().sum(), [x, weights]) for y in (found, expected)))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_onednn_kernel_is_a_linear_layer():
+    torch.manual_seed(0)
+    x, weight = torch.randn(9, 7, requires_grad=True), torch.randn(5, 7, requires_grad=True)
+    found, expected = onednn_linear(x, weight), x @ weight.T
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(y.sin().sum(), [x, weight]) for y in (found, expected)))
 
 
 def test_loads_and_the_balance_loss_follow_the_paper_and_skip_padding():
