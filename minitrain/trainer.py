@@ -11,7 +11,7 @@ from minitrain.checkpoint.state import count_bytes
 from minitrain.checkpoint.store import require_room
 from minitrain.config import Config, to_toml, with_settings
 from minitrain.data import Loader, load_data, load_tokenizer
-from minitrain.errors import DataError
+from minitrain.errors import CommError, DataError
 from minitrain.interrupts import on_stop_signal
 from minitrain.logs import set_up_logging
 from minitrain.metrics import Metrics
@@ -144,6 +144,9 @@ class Trainer:
                     logger.info("Stopped on request after step %d.", self.progress.step)
                 elif self._exports:
                     self.export()
+        except CommError:
+            self._saver.abandon()  # it needs the rank that was lost
+            raise
         finally:
             self.close()
 
@@ -249,10 +252,13 @@ class Trainer:
         logger.info("Exported %s", out)
 
     def close(self) -> None:
-        """Let go of the dump folder. `train` does so itself."""
+        """Finish writing, and let go of the dump folder. `train` does so itself."""
         self._loader.close()
         self._metrics.close()
-        self.folder.release()
+        try:
+            self.wait_for_save()
+        finally:
+            self.folder.release()
 
     @property
     def _exports(self) -> bool:

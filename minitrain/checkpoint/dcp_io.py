@@ -1,4 +1,8 @@
-"""torch.distributed.checkpoint, with its failures put into one sentence."""
+"""Write and read torch.distributed.checkpoint folders, with failures put into one sentence.
+
+DCP is told where each piece lies. Asked for that, a DTensor gives wrong offsets when TP and then
+FSDP cut one dimension unevenly, such as 97 rows over 2 and then 3 ranks.
+"""
 
 import shutil
 import warnings
@@ -6,36 +10,94 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from minitrain.errors import CheckpointError, in_bytes
+from minitrain.shards import Box, box_of, local
 
 # Reading needs no other rank, which DCP takes for an oversight.
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
+Pieces = dict[str, tuple[Box, Tensor]]
 
-def write_tensors(tensors: Mapping[str, Tensor], folder: Path, group: ProcessGroup) -> None:
+
+@torch.no_grad()
+def pieces_of(tensors: Mapping[str, Tensor]) -> Pieces:
+    """This rank's values of each tensor, and their place in it."""
+    return {name: (box_of(t), local(t)) for name, t in tensors.items() if local(t).numel()}
+
+
+def write_pieces(pieces: Pieces, folder: Path, group: ProcessGroup) -> None:
     with explained("Writing", folder):
-        dcp.save(dict(tensors), storage_writer=dcp.FileSystemWriter(folder), process_group=group)
+        # Copying ahead would open a CUDA stream, and a background thread's device is GPU 0.
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), process_group=group)
 
 
 def read_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
     """Fill `tensors` in place. It casts without a word, so callers compare dtypes first."""
     with explained("Reading", folder):
-        dcp.load(dict(tensors), storage_reader=dcp.FileSystemReader(folder), no_dist=True)
+        reader, planner = dcp.FileSystemReader(folder), _LoadPlanner(pieces_of(tensors))
+        dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
+
+
+def _chunk(box: Box) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.size))
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, pieces: Pieces) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.pieces = pieces
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        def item(name: str, box: Box, values: Tensor) -> dcp.WriteItem:
+            data = TensorWriteData(
+                _chunk(box), TensorProperties(values.dtype), torch.Size(box.shape)
+            )
+            return dcp.WriteItem(
+                MetadataIndex(name, box.offset), WriteItemType.SHARD, tensor_data=data
+            )
+
+        self.plan = dcp.SavePlan([item(name, *piece) for name, piece in self.pieces.items()])
+        return self.plan
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self.pieces[index.fqn][1]
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, pieces: Pieces) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.pieces = pieces
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata
+        items = []
+        for name, (box, _) in self.pieces.items():
+            stored = self.metadata.state_dict_metadata[name]
+            assert isinstance(stored, dcp.TensorStorageMetadata) and stored.size == box.shape, name
+            items += create_read_items_for_chunk_list(name, stored, [_chunk(box)])
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self.pieces[index.fqn][1]
 
 
 @contextmanager
 def explained(action: str, folder: Path) -> Iterator[None]:
     try:
         yield
-    except (CheckpointException, OSError) as error:
+    except (dcp.CheckpointException, OSError) as error:
         cause: BaseException = error
         where = ""
-        if isinstance(error, CheckpointException):
+        if isinstance(error, dcp.CheckpointException):
             rank, (cause, _) = min(error.failures.items())
             where = f" on rank {rank}" if action == "Writing" else ""
         existing = next(path for path in folder.absolute().parents if path.exists())

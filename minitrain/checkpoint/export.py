@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from minitrain.checkpoint.dcp_io import explained, read_tensors, write_tensors
+from minitrain.checkpoint.dcp_io import explained, pieces_of, read_tensors, write_pieces
 from minitrain.checkpoint.state import State
 from minitrain.data import Tokenizer
 from minitrain.errors import CheckpointError
@@ -87,7 +87,7 @@ class Export:
             if world.rank == 0:
                 shutil.rmtree(scratch, ignore_errors=True)
                 folder.mkdir(parents=True)
-        write_tensors(state.weights(), weights, world.storage.group)
+        write_pieces(pieces_of(state.weights()), weights, world.storage.group)
         with world.storage.together(), explained("Writing", out):
             self.write_weights(weights, folder, world.rank, world.size)
         with world.storage.together(), explained("Writing", out):

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from minitrain.checkpoint import manifest as manifests
-from minitrain.checkpoint.dcp_io import explained, write_tensors
+from minitrain.checkpoint.dcp_io import Pieces, explained, pieces_of, write_pieces
 from minitrain.checkpoint.manifest import Manifest, describe_file
 from minitrain.checkpoint.state import count_bytes
 from minitrain.checkpoint.store import Store, files_in, flush_to_disk
 from minitrain.data import Tokenizer
 from minitrain.errors import in_bytes
 from minitrain.parallel import World
-from minitrain.shards import local
 
 logger = logging.getLogger(__name__)
 
@@ -30,14 +29,15 @@ class Saver:
         self.store, self.world, self.keep, self.tokenizer = store, world, keep, tokenizer
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future | None = None
-        self._copies: dict[str, Tensor] = {}
+        self._copies: Pieces = {}
 
     def save(self, tensors: Mapping[str, Tensor], manifest: Manifest, background: bool) -> None:
         self.wait()
+        pieces = pieces_of(tensors)
         if background:
-            self._pending = self._thread.submit(self._write, self._copy(tensors), manifest)
+            self._pending = self._thread.submit(self._write, self._copy(pieces), manifest)
         else:
-            self._write(tensors, manifest)
+            self._write(pieces, manifest)
 
     def wait(self) -> None:
         """Finish the save in the background, and raise its failure if it had one."""
@@ -45,24 +45,25 @@ class Saver:
         if pending:
             pending.result()
 
+    def abandon(self) -> None:
+        self._pending = None
+
     @property
     def has_failed(self) -> bool:
         return bool(self._pending and self._pending.done() and self._pending.exception())
 
-    @torch.no_grad()
-    def _copy(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _copy(self, pieces: Pieces) -> Pieces:
         """Into host memory that is kept, since getting it costs more than filling it."""
         on_gpu = self.world.device.type == "cuda"
-        for name, tensor in tensors.items():
-            if name in self._copies:
-                local(self._copies[name]).copy_(local(tensor), non_blocking=True)
-            else:  # a non-blocking copy from a GPU lands in pinned memory
-                self._copies[name] = tensor.to("cpu", non_blocking=True, copy=True)
+        for name, (box, values) in pieces.items():
+            if name not in self._copies:
+                self._copies[name] = box, torch.empty_like(values, device="cpu", pin_memory=on_gpu)
+            self._copies[name][1].copy_(values, non_blocking=True)
         if on_gpu:
             torch.cuda.synchronize()
         return self._copies
 
-    def _write(self, tensors: Mapping[str, Tensor], manifest: Manifest) -> None:
+    def _write(self, pieces: Pieces, manifest: Manifest) -> None:
         # A group of its own, or a save in the background would deadlock with training.
         channel, rank, step = self.world.storage, self.world.rank, manifest.progress.step
         folder, size, start = self.store.scratch(step), count_bytes(manifest.tensors), time.time()
@@ -73,7 +74,7 @@ class Saver:
                     (folder / TOKENIZER_FOLDER if self.tokenizer else folder).mkdir(parents=True)
                     if self.tokenizer:
                         self.tokenizer.save(folder / TOKENIZER_FOLDER)
-            write_tensors(tensors, folder, channel.group)
+            write_pieces(pieces, folder, channel.group)
             with channel.together(), explained("Writing", folder):
                 mine = [path.name for path in folder.glob(f"__{rank}_*.distcp")]
                 if rank == 0:

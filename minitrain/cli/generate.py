@@ -1,6 +1,7 @@
 """Stream a sample from a checkpoint or a Hugging Face folder."""
 
 import argparse
+import logging
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -10,11 +11,14 @@ from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.reader import Reader, find_checkpoint
 from minitrain.config import from_settings
 from minitrain.data import Tokenizer, load_tokenizer
+from minitrain.data.tokenizer import BYTES
 from minitrain.errors import DataError
 from minitrain.models import Decoder, build_model
 from minitrain.models.hf import Pretrained
 from minitrain.models.initialize import allocate
 from minitrain.models.sample import sample
+
+logger = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
@@ -33,6 +37,10 @@ def main(arguments: list[str]) -> None:
         parser.error("needs --temperature >= 0, --top-p in (0, 1] and --max-new-tokens >= 0")
 
     model, tokenizer = _load(options.path, options.model, options.tokenizer)
+    if tokenizer.name == BYTES:
+        logger.warning(
+            "%s has no tokenizer, so ids are read as bytes. See --tokenizer.", options.path
+        )
     prompt = tokenizer.encode_prompt(options.prompt, chat=options.chat)
     if not prompt:
         raise DataError("--prompt is empty, and this tokenizer has no begin token to start from.")

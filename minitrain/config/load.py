@@ -60,9 +60,15 @@ def to_toml(config: Config) -> str:
     table = dataclasses.asdict(
         config, dict_factory=lambda items: {key: value for key, value in items if value is not None}
     )
-    overrides = table["model"]["overrides"]
-    overrides |= {key: "none" for key, value in overrides.items() if value is None}
+    table["model"]["overrides"] = _spell_none(table["model"]["overrides"])
     return tomli_w.dumps(table)
+
+
+def _spell_none(value: Any) -> Any:
+    """TOML has no null, and leaving an override out would not unset it."""
+    if isinstance(value, dict):
+        return {key: _spell_none(item) for key, item in value.items()}
+    return "none" if value is None else value
 
 
 def _nearest_key(key: str) -> str:

@@ -79,10 +79,9 @@ class DecoderConfig:
         """Refuse sizes that make no model."""
         self.require_positive(*(f.name for f in dataclasses.fields(DecoderConfig)))
         self.require_multiple("num_attention_heads", "num_key_value_heads")
-        self.require_multiple("hidden_size", "num_attention_heads")
-        if self.rotary_size % 2:
+        if self.rotary_size % 2 or not self.rotary_size:
             raise ConfigError(
-                f"The model's rotary head size is {self.rotary_size}, but must be even. "
+                f"The model's rotary head size is {self.rotary_size}, but must be 2, 4, 6, ... "
                 "Change hidden_size, num_attention_heads or the head size."
             )
 

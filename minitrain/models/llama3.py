@@ -15,6 +15,10 @@ class LlamaConfig(DecoderConfig):
     attention_bias: bool = False
     mlp_bias: bool = False
 
+    def check(self) -> None:
+        super().check()
+        self.require_multiple("hidden_size", "num_attention_heads")  # or transformers refuses it
+
 
 class GroupedQueryAttention(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:

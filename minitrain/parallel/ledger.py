@@ -29,9 +29,10 @@ class Ledger:
         self._watched: set[Tensor] = set()
 
         for name, parameter in self.parameters.items():
-            if parameter.requires_grad:
-                parameter.register_hook(partial(self._on_gradient, name))
-                parameter.register_post_accumulate_grad_hook(partial(self._on_fsdp_sum, name))
+            trainable = parameter.requires_grad  # a frozen one is hooked too: it may thaw later
+            parameter.requires_grad_().register_hook(partial(self._on_gradient, name))
+            parameter.register_post_accumulate_grad_hook(partial(self._on_fsdp_sum, name))
+            parameter.requires_grad_(trainable)
         for unit in units_of(model):
             assert isinstance(unit, nn.Module)
             before_fsdp_reduces(unit, self._complete_unit)

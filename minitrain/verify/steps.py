@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from minitrain.batch import NO_LABEL
-from minitrain.checkpoint.dcp_io import write_tensors
+from minitrain.checkpoint.dcp_io import pieces_of, write_pieces
 from minitrain.config import Config, load_config
 from minitrain.errors import CheckpointError, MinitrainError, listed
 from minitrain.shards import local
@@ -47,7 +47,7 @@ def run_on_mesh(config: Config) -> None:
 
     def record(gradients: dict[str, Tensor]) -> None:
         folder = gradients_folder(config, trainer.progress.step + 1)
-        write_tensors(gradients, folder, trainer.world.storage.group)
+        write_pieces(pieces_of(gradients), folder, trainer.world.storage.group)
 
     for number in range(1, STEPS + 1):
         step(trainer, record)

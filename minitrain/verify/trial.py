@@ -60,6 +60,7 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
     )
     np.save(folder / "tokens.npy", tokens)
 
+    architecture = dataclasses.replace(architecture, token_ids={})
     name = next((name for name, spec in BUILT_IN.items() if spec is model.spec), config.model.name)
     bare = dataclasses.replace(
         config,

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.testing import assert_close
 
 from minitrain import CheckpointError
@@ -73,6 +74,16 @@ def test_a_run_moves_from_pipeline_to_context_parallel_to_one_process(tmp_path):
     trained(4, moved | layout(tp=2, cp=2) | until(4) | {"training.local_batch_size": 4})
     assert_close(trained(1, moved), expected, atol=2e-6, rtol=1e-3)
     np.testing.assert_allclose(curve(moved), curve(straight), rtol=1e-5)
+
+
+def test_pytorchs_own_tools_read_a_checkpoint(tmp_path):
+    expected = trained(6, saving(tmp_path, steps=1) | layout(tp=2))
+    dcp_to_torch_save(tmp_path / "run/checkpoint/step-1", tmp_path / "whole.pt")
+    found = torch.load(tmp_path / "whole.pt")
+    assert torch.equal(found["lm_head.weight"], expected["lm_head.weight"])
+    assert torch.equal(
+        found["optimizer.lm_head.weight.exp_avg"], expected["lm_head.weight/exp_avg"]
+    )
 
 
 def fixed_gradient_steps(settings):
@@ -199,8 +210,8 @@ def test_retention_counts_and_deletes_only_our_whole_checkpoints(tmp_path):
 
 
 def train_with_slow_disk(settings):
-    write = save.write_tensors
-    save.write_tensors = lambda *arguments: time.sleep(0.5) or write(*arguments)
+    write = save.write_pieces
+    save.write_pieces = lambda *arguments: time.sleep(0.5) or write(*arguments)
     return train(settings)
 
 

@@ -60,7 +60,7 @@ def test_verify_shrinks_a_large_job_and_keeps_its_axes(tmp_path):
     assert "671,026,404,352 parameters" in notes[0]
     settings = dataclasses.asdict(trial) | {"job.dump_folder": str(tmp_path / "run")}
     trained(4, settings)
-    assert len(rows(settings)) == 3
+    assert rows(settings)[-1]["step"] == 3
 
 
 def bytes_held(settings):
