@@ -9,8 +9,10 @@ from torch import nn
 
 from minitrain.batch import Batch
 from minitrain.errors import ReductionError, listed
+from minitrain.models.decoder import layer_of
 from minitrain.parallel.world import Channel
 from minitrain.passes import Passes
+from minitrain.shards import local
 
 
 def explain_non_finite(
@@ -22,10 +24,17 @@ def explain_non_finite(
     step: int,
 ) -> ReductionError:
     """`spoiled` are those of all `names` whose gradient is not finite. All ranks call this."""
+    model = passes.model
+    bad = [name for name, p in model.named_parameters() if not local(p).isfinite().all()]
     # A NaN born in forward spoils every gradient, so the gradients cannot tell where it was.
-    found = {name for mine in channel.gather(_replay(passes, batches)) for name in mine}
-    if source := next((name for name in names if name in found), None):
-        where = "Its module is the first whose output is not finite: check its weights and input."
+    bad_weights, bad_outputs = zip(*channel.gather((bad, _replay(passes, batches))))
+    if weights := set().union(*bad_weights):
+        source, where = min(weights, key=names.index), "Its own values are not finite."
+    elif outputs := list(filter(None, bad_outputs)):
+        # Ranks that share a layer run its modules in step, so there the earliest call counts.
+        layer = layer_of(min((name for _, name in outputs), key=names.index))
+        _, source = min(found for found in outputs if layer_of(found[1]) == layer)
+        where = "Its module is the first whose output is not finite."
     else:
         # Backward runs from the last parameter to the first, and spoils all that follow a NaN.
         source = (spoiled or names)[-1]
@@ -41,14 +50,13 @@ def explain_non_finite(
     return ReductionError("\n".join(filter(None, lines)), source)
 
 
-def _replay(passes: Passes, batches: Sequence[Batch]) -> list[str]:
-    """For the first module with a non-finite output on this rank, its first parameter."""
-    found: list[str] = []
+def _replay(passes: Passes, batches: Sequence[Batch]) -> tuple[int, str] | None:
+    """The first module with a non-finite output here: its call's number and its first parameter."""
+    calls: list[tuple[str, bool]] = []
 
     def inspect(name: str, _module: nn.Module, _args: Any, output: Any) -> None:
         value = output[0] if isinstance(output, tuple) else output
-        if not found and isinstance(value, torch.Tensor) and not value.isfinite().all():
-            found.append(name)
+        calls.append((name, not isinstance(value, torch.Tensor) or bool(value.isfinite().all())))
 
     names = {parameter: name for name, parameter in passes.model.named_parameters()}
     hooks = [
@@ -63,4 +71,4 @@ def _replay(passes: Passes, batches: Sequence[Batch]) -> list[str]:
     finally:
         for hook in hooks:
             hook.remove()
-    return found
+    return next(((n, name) for n, (name, finite) in enumerate(calls) if not finite), None)

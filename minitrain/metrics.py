@@ -16,6 +16,7 @@ import torch
 
 from minitrain.checkpoint import Progress
 from minitrain.config import Config
+from minitrain.models.decoder import layer_of
 from minitrain.parallel import World
 from minitrain.step import StepResult
 
@@ -124,7 +125,7 @@ class Metrics:
         if self.config.metrics.log_layer_grad_norms:
             layers = defaultdict(list)
             for name, norm in result.grad_norms.items():
-                layers[re.sub(r"(?<=\d)\..*|\.weight$", "", name)].append(norm)
+                layers[layer_of(name)].append(norm)
             scalars |= {f"grad_norm/{name}": math.hypot(*norms) for name, norms in layers.items()}
         return scalars
 

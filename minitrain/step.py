@@ -60,7 +60,7 @@ class Stepper:
         self._begin_step()
 
     def forward_backward(self, batch: Batch) -> None:
-        self.ledger.require_open("forward_backward() was called again")
+        self.ledger.begin_backward()
         self.watch.step = self.ledger.step
         self._batches.append(batch)
         self.passes.forward_backward(batch, self._tally, self.config.moe.aux_loss_weight)
@@ -101,7 +101,7 @@ class Stepper:
         """All that the ranks must agree on, in one all-reduce and one wait for the device."""
         ledger, tally, device = self.ledger, self._tally, self.mesh.device
         flags = [ledger.fault is not None, request_stop]
-        flags += [name in ledger.produced for name in self._names]
+        flags += [flag for name in self._names for flag in ledger.status(name)]
         shares = [
             torch.stack([tally.loss, tally.balance_loss]),
             torch.tensor(flags).to(device, non_blocking=True),
@@ -115,8 +115,11 @@ class Stepper:
         dist.all_reduce(totals)
         losses, agreed, squares, *loads = totals.cpu().split([len(share) for share in shares])
 
-        any_fault, any_stop, *used = agreed.tolist()
-        if any_fault:
+        any_fault, any_stop = agreed[:2].tolist()
+        used, present, absent = agreed[2:].view(-1, 3).T.tolist()
+        if partly := [name for name, *both in zip(self._names, present, absent) if all(both)]:
+            ledger.note_if_absent(partly[0])
+        if any_fault or partly:
             self.world.control.raise_if_any(ledger.fault)
         norms = dict(zip(self._names, squares.sqrt().tolist()))
         self._drop_unused([name for name, n in zip(self._names, used) if not (n or norms[name])])
@@ -139,9 +142,7 @@ class Stepper:
         for name in names:
             if name in self.ledger.parameters:
                 self.ledger.parameters[name].grad = None
-        parameters = self.outline.parameters | self.ledger.parameters
-        news = [n for n in names if parameters[n].requires_grad and n not in self._reported_unused]
-        if news:
+        if news := [name for name in names if name not in self._reported_unused]:
             self._reported_unused.update(news)
             logger.warning(
                 "No rank used %s in step %d. If that is intended, set requires_grad to False.",

@@ -11,7 +11,7 @@ from minitrain.checkpoint.state import count_bytes
 from minitrain.checkpoint.store import require_room
 from minitrain.config import Config, to_toml, with_settings
 from minitrain.data import Loader, load_data, load_tokenizer
-from minitrain.errors import CommError, DataError
+from minitrain.errors import CommError, ConfigError, DataError
 from minitrain.interrupts import on_stop_signal
 from minitrain.logs import set_up_logging
 from minitrain.metrics import Metrics
@@ -55,75 +55,92 @@ class Trainer:
     def _set_up(self) -> None:
         """Whatever can be wrong is found here, the cheap checks first."""
         config, world = self.config, self.world
-        together = world.control.together
         self.mesh = world.mesh(self.dims)
         self.dtype = world.compute_dtype(config.training.mixed_precision_param)
-        store = checkpoint.Store(self.folder.path / config.checkpoint.folder)
-        start = checkpoint.find_start(config.checkpoint, store, world)
+        self._store = checkpoint.Store(self.folder.path / config.checkpoint.folder)
+        start = checkpoint.find_start(config.checkpoint, self._store, world)
         resumed = start.manifest if start and not start.weights_only else None
         self.progress = dataclasses.replace(resumed.progress) if resumed else checkpoint.Progress()
 
-        with together():
+        with world.control.together():
             earlier_rows = resumed.config["training"]["global_batch_size"] if resumed else None
             self.plan = BatchPlan.of(config, self.dims.dp, earlier_rows)
-            self.model = build_model(config.model)
-            self.outline = Outline.of(self.model, config.training.seq_len)
-            pretrained = None
-            if start:
-                start.check_model(self.outline)
-            elif config.model.from_pretrained:
-                pretrained = Pretrained(config.model.from_pretrained, self.model)
-            compiled = compiled_components(config, self.outline.n_parameters)
-            stages = parallelize(self.model, self.mesh, config, self.dtype, compiled)
-
-        with together():
-            tokenizer, vocab_size = load_tokenizer(config), self.model.config.vocab_size
-            recorded = resumed.data if resumed else None
-            self.data = load_data(config, tokenizer, vocab_size, self.plan.rows, recorded)
-            if start:
-                start.check_data(self.data.record, config.checkpoint.allow_data_change)
-        self._require_same_data()
-
-        with together():
-            allocate(self.model, world.device)
+            pretrained = self._build_model(start)
+        self._open_data(start, resumed.data if resumed else None)
+        with world.control.together():
+            self._allocate_state()
             if pretrained:
                 pretrained.load_into(self.model)
             elif not start:
                 initialize(self.model, config.training.seed)
-            named, seed = self.model.named_parameters(), config.training.seed
-            self.optimizer = AdamW(named, config.optimizer, seed, "optimizer" in compiled)
-            self._state = checkpoint.State(self.outline, self.model, self.optimizer)
-            self._state.check()
-            self._export = Export(self.outline, config.checkpoint.export_dtype)
-            if world.rank == 0 and config.checkpoint.enable:
-                store.prepare(count_bytes(self._state.declared()))
-            if world.rank == 0 and self._exports:
-                require_room(self.folder.path, self._export.size + 4 * self.outline.n_parameters)
         if start:
             checkpoint.load(start, self._state, world)
 
-        self._saver = checkpoint.Saver(
-            store, world, config.checkpoint.keep_latest_k, self.data.tokenizer
-        )
-        self._passes = Passes(
-            self.model, stages, self.mesh, self.plan, self.dtype, self._watch, "model" in compiled
-        )
+        keep, flops = config.checkpoint.keep_latest_k, self.outline.flops_per_token
+        self._saver = checkpoint.Saver(self._store, world, keep, self.data.tokenizer)
         self._stepper = Stepper(
             config, world, self.outline, self._passes, self.optimizer, self.progress
         )
         self._loader = Loader(self.data, self.plan.rows, self.progress.position)
         self._resolved = with_settings(config, {"training.global_batch_size": self.plan.rows})
-        with together():
+        with world.control.together():
             self.folder.begin(self._resolved, resumed.run_id if resumed else None)
-            flops = self.outline.flops_per_token
             self._metrics = Metrics(config, self.folder.path, world, flops, self.progress.step)
         self._set_timeout(config.comm.init_timeout_seconds)
+        self._announce(start)
 
-        compute = f"{world.device.type}, {self.dtype}, {config.optimizer.state_dtype} moments"
-        origin = start and f"{'Resuming' if resumed else 'Weights'} from {start.folder}"
+    def _build_model(self, start: checkpoint.Start | None) -> Pretrained | None:
+        """On the meta device. Stored weights are checked against it before it is cut up."""
+        config, pretrained = self.config, None
+        self.model = build_model(config.model)
+        self.outline = Outline.of(self.model, config.training.seq_len)
+        if start:
+            start.check_model(self.outline)
+        elif config.model.from_pretrained:
+            pretrained = Pretrained(config.model.from_pretrained, self.model)
+        self._compiled = compiled = compiled_components(config, self.outline.n_parameters)
+        stages = parallelize(self.model, self.mesh, config, self.dtype, compiled)
+        self._passes = Passes(
+            self.model, stages, self.mesh, self.plan, self.dtype, self._watch, "model" in compiled
+        )
+        return pretrained
+
+    def _open_data(self, start: checkpoint.Start | None, recorded: dict | None) -> None:
+        config, control = self.config, self.world.control
+        with control.together():
+            tokenizer, vocab_size = load_tokenizer(config), self.model.config.vocab_size
+            self.data = load_data(config, tokenizer, vocab_size, self.plan.rows, recorded)
+            if start:
+                start.check_data(self.data.record, config.checkpoint.allow_data_change)
+        first = control.from_first(self.data.record["fingerprint"])
+        with control.together():
+            if first != self.data.record["fingerprint"]:
+                rank = self.world.rank
+                raise DataError(
+                    f"Rank {rank} reads other data than rank 0. Do the hosts' files differ?"
+                )
+
+    def _allocate_state(self) -> None:
+        """Also checks all that the first save and the export will need."""
+        config = self.config
+        allocate(self.model, self.world.device)
+        named, seed = self.model.named_parameters(), config.training.seed
+        self.optimizer = AdamW(named, config.optimizer, seed, "optimizer" in self._compiled)
+        self._state = checkpoint.State(self.outline, self.model, self.optimizer)
+        self._state.check()
+        self._export = Export(self.outline, config.checkpoint.export_dtype)
+        if self.world.rank == 0 and config.checkpoint.enable:
+            self._store.prepare(count_bytes(self._state.declared()))
+        if self.world.rank == 0 and self._exports:  # the weights pass through a float32 copy
+            require_room(self.folder.path, self._export.size + 4 * self.outline.n_parameters)
+
+    def _announce(self, start: checkpoint.Start | None) -> None:
+        config = self.config
+        compute = f"{self.world.device.type}, {self.dtype}, {config.optimizer.state_dtype} moments"
+        origin = start and f"{'Weights' if start.weights_only else 'Resuming'} from {start.folder}"
         lines = [
-            *describe_layout(config, self.outline, self.dims, stages, self.plan),
-            ("compute", compute.replace("torch.", "") + (", compiled" if compiled else "")),
+            *describe_layout(config, self.outline, self.dims, self._passes.stages, self.plan),
+            ("compute", compute.replace("torch.", "") + (", compiled" if self._compiled else "")),
             *(("data", line) for line in self.data.describe()),
             ("start", origin or ""),
             ("output", str(self.folder.path)),
@@ -134,6 +151,12 @@ class Trainer:
 
     def train(self) -> None:
         """Run up to `training.steps`, or until a signal asks to stop."""
+        if self.progress.step >= self.config.training.steps:
+            logger.warning(
+                "The run is at step %d already. Raise training.steps to go on, "
+                "or set checkpoint.load_step to go back.",
+                self.progress.step,
+            )
         try:
             with on_stop_signal(lambda _: self.request_stop()):
                 while self.progress.step < self.config.training.steps:
@@ -167,7 +190,8 @@ class Trainer:
         ends = is_last or result.stop_requested
         if step == 1 or step % config.metrics.log_freq == 0 or ends or validates or result.skipped:
             sources = self.data.progress(self.progress.position)
-            self._metrics.log(result, self.progress, val_loss, sources)
+            with self._watch.phase("log"), self.world.control.together():
+                self._metrics.log(result, self.progress, val_loss, sources)
         # After the log, so that a checkpoint's rows are on disk before it is.
         if config.checkpoint.enable and (ends or step % config.checkpoint.interval == 0):
             self.save(wait=ends or config.checkpoint.async_mode == "disabled")
@@ -180,9 +204,7 @@ class Trainer:
 
     def next_batch(self) -> Batch:
         """The next global batch, whole and the same on every rank."""
-        batch = next(self._loader)
-        self.progress.position = self._loader.position
-        return batch
+        return next(self._loader)
 
     def forward_backward(self, batch: Batch) -> None:
         """Cut the global batch, and run this rank's microbatches."""
@@ -196,6 +218,7 @@ class Trainer:
         """Clip, step the optimizer and the schedule, and move the expert bias."""
         # A failed save also ends the loop, whose last save then raises the failure on all ranks.
         result = self._stepper.update(request_stop=self._signalled or self._saver.has_failed)
+        self.progress.position = self._loader.position
         if self._watch.timeout != (timeout := self.config.comm.train_timeout_seconds):
             self._set_timeout(timeout)
         every = self.config.debug.check_replicas_freq
@@ -209,6 +232,8 @@ class Trainer:
 
     def validate(self) -> float:
         """The mean loss per label of the validation data."""
+        if not self.config.validation.enable:
+            raise ConfigError("There is nothing to validate on. Set validation.enable.")
         with self._watch.phase("validation"):
             return validate(self._passes, self.data.validation_batches(self.plan.rows))
 
@@ -245,10 +270,13 @@ class Trainer:
 
     def export(self) -> None:
         """Write the weights to `hf/` in the dump folder."""
+        self.wait_for_save()
         self.check_replicas()
         out = self.folder.path / "hf"
         with self._watch.phase("export"):
-            self._export.from_live(self._state, self.world, out, self.data.tokenizer)
+            self._export.from_live(
+                self._state, self.world, out, self.data.tokenizer, self.folder.run_id
+            )
         logger.info("Exported %s", out)
 
     def close(self) -> None:
@@ -264,14 +292,6 @@ class Trainer:
     def _exports(self) -> bool:
         settings = self.config.checkpoint
         return settings.last_save_in_hf or (settings.enable and settings.last_save_model_only)
-
-    def _require_same_data(self) -> None:
-        mine = self.data.record["fingerprint"]
-        same = mine == self.world.control.from_first(mine)
-        message = (
-            f"Rank {self.world.rank} reads other data than rank 0. Do the hosts' files differ?"
-        )
-        self.world.control.raise_if_any(None if same else DataError(message))
 
     def _set_timeout(self, seconds: float) -> None:
         self._watch.timeout = seconds

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from minitrain.checkpoint.dcp_io import explained, pieces_of, read_tensors, write_pieces
 from minitrain.checkpoint.state import State
+from minitrain.checkpoint.store import files_in, set_aside
 from minitrain.data import Tokenizer
 from minitrain.errors import CheckpointError
 from minitrain.models import hf
@@ -79,7 +80,9 @@ class Export:
             index = {"metadata": {"total_size": self.size}, "weight_map": places}
             (out / hf.INDEX_FILE).write_text(json.dumps(index, indent=2))
 
-    def from_live(self, state: State, world: World, out: Path, tokenizer: Tokenizer | None) -> None:
+    def from_live(
+        self, state: State, world: World, out: Path, tokenizer: Tokenizer | None, run_id: str
+    ) -> None:
         """Replace `out`. The weights pass through DCP, so no rank ever gathers the model."""
         scratch = out.with_name(f".{out.name}.partial")
         weights, folder = scratch / "weights", scratch / "new"
@@ -93,7 +96,16 @@ class Export:
         with world.storage.together(), explained("Writing", out):
             if world.rank == 0:
                 self.write_the_rest(folder, tokenizer)
-                if out.exists():
+                (folder / ".run_id").write_text(run_id)
+                if _is_older_version(out, folder):
                     out.rename(scratch / "old")
+                elif out.exists():
+                    set_aside(out, "earlier")
                 folder.rename(out)
                 shutil.rmtree(scratch)
+
+
+def _is_older_version(old: Path, new: Path) -> bool:
+    """Whether the same run wrote `old`, and nothing has been added to it."""
+    same_files = files_in(old) == files_in(new)
+    return same_files and (old / ".run_id").read_text() == (new / ".run_id").read_text()

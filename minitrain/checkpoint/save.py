@@ -89,7 +89,7 @@ class Saver:
                     for name in (*mine, manifests.FILE, "."):
                         flush_to_disk(folder / name)
                     self.store.commit(step)
-                    self.store.keep_latest(self.keep)
+                    self.store.keep_latest(self.keep, manifest.run_id)
         finally:
             if rank == 0:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -20,6 +20,7 @@ DAMAGE_NOTE = "DAMAGED.txt"
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._last_committed: int | None = None
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
@@ -49,29 +50,38 @@ class Store:
 
     def commit(self, step: int) -> None:
         target = self.path(step)
+        is_repeat = step == self._last_committed and self._owner(step)
         if target.exists():
-            _set_aside(target, "superseded" if self._is_untouched(step) else "damaged")
+            earlier = set_aside(
+                target, "superseded" if self._owner(step) else "damaged", not is_repeat
+            )
         self.scratch(step).rename(target)
+        self._last_committed = step
+        if is_repeat:
+            shutil.rmtree(earlier)
         # Later steps belong to a history that this run has left; a resume must not return to it.
         for later in self.steps():
             if later > step and not (self.path(later) / DAMAGE_NOTE).exists():
-                _set_aside(self.path(later), "superseded")
+                set_aside(self.path(later), "superseded")
         flush_to_disk(self.folder)
 
-    def keep_latest(self, count: int) -> None:
-        """One that is damaged, or holds files of the user's, is neither counted nor deleted."""
-        for step in list(filter(self._is_untouched, self.steps()))[count:] if count else ():
+    def keep_latest(self, count: int, run_id: str) -> None:
+        """One that is damaged, another run's or added to is neither counted nor deleted."""
+        ours = [step for step in self.steps() if self._owner(step) == run_id] if count else []
+        for step in ours[count:]:
             shutil.rmtree(self.path(step).rename(self.scratch(step)))
 
-    def _is_untouched(self, step: int) -> bool:
+    def _owner(self, step: int) -> str | None:
+        """The id of the run that wrote it, if it still has just the files that were written."""
         folder = self.path(step)
         try:
-            written = {name: file["bytes"] for name, file in Manifest.read(folder).files.items()}
+            stored = Manifest.read(folder)
         except (CheckpointError, OSError):
-            return False
+            return None
+        written = {name: file["bytes"] for name, file in stored.files.items()}
         present = {name: (folder / name).stat().st_size for name in files_in(folder)}
         del present[manifest.FILE]
-        return present == written and not folder.is_symlink()
+        return stored.run_id if present == written and not folder.is_symlink() else None
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -99,8 +109,10 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def _set_aside(folder: Path, reason: str) -> None:
+def set_aside(folder: Path, reason: str, aloud: bool = True) -> Path:
     names = (f"{folder.name}.{reason}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
     kept = next(path for name in names if not (path := folder.with_name(name)).exists())
     folder.rename(kept)
-    logger.warning("The earlier %s is kept as %s.", folder.name, kept)
+    if aloud:
+        logger.warning("The earlier %s is kept as %s.", folder.name, kept)
+    return kept

@@ -95,10 +95,12 @@ def _report(folder: Path, error: ChildFailedError) -> str:
     messages = _messages(folder)
     if messages and not messages[0].startswith("CommError"):
         return "\n".join(messages)
-    # torchrun ends the other ranks with SIGTERM, so any other ending is nearer the cause.
-    endings = {rank: failure.exitcode for rank, failure in error.failures.items()}
-    killed = [rank for rank, code in endings.items() if code < 0 and code != -signal.SIGTERM]
-    rank = killed[0] if killed else error.get_first_failure()[0]
+    # Half a minute after the first failure, torchrun itself kills the ranks that are left.
+    rank, first = error.get_first_failure()
+    endings = {
+        r: f.exitcode for r, f in error.failures.items() if f.timestamp < first.timestamp + 20
+    }
+    rank = next((r for r, code in endings.items() if code < 0 and code != -signal.SIGTERM), rank)
     if endings[rank] < 0:
         messages.append(f"Rank {rank} was ended by {signal.Signals(-endings[rank]).name}.")
     return "\n".join(messages) or f"Rank {rank} failed; its traceback is above."

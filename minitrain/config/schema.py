@@ -10,6 +10,7 @@ Natural = Annotated[int, Bound("at least 0", lambda value: value >= 0)]
 CountOrAuto = Annotated[int, Bound("at least 1, or -1", lambda value: value >= 1 or value == -1)]
 Positive = Annotated[float, Bound("above 0", lambda value: value > 0)]
 Rate = Annotated[float, Bound("finite and at least 0", lambda value: 0 <= value < float("inf"))]
+Seconds = Annotated[float, Bound("above 0 and at most 1e6", lambda value: 0 < value <= 1e6)]
 Share = Annotated[float, Bound("from 0 to 1", lambda value: 0 <= value <= 1)]
 BelowOne = Annotated[float, Bound("at least 0 and below 1", lambda value: 0 <= value < 1)]
 
@@ -248,11 +249,11 @@ class Profiling:
 
 @dataclass(frozen=True)
 class Comm:
-    init_timeout_seconds: Positive = 900
+    init_timeout_seconds: Seconds = 900
     """How long a rank waits for the others up to the end of the first step, which compiles."""
-    train_timeout_seconds: Positive = 300
+    train_timeout_seconds: Seconds = 300
     """How long it waits after that."""
-    save_timeout_seconds: Positive = 3600
+    save_timeout_seconds: Seconds = 3600
     """How long it waits for the others to write their part of a checkpoint or an export."""
 
 

@@ -69,10 +69,10 @@ def convert(value: Any, kind: Any, key: str) -> Any:
         return str(value)
     if isinstance(value, Word):
         value = _read_word(value, origin or kind)
-    if origin is tuple:
+    if origin in (tuple, list):
         if not isinstance(value, list | tuple):
             raise wrong("a list")
-        return tuple(convert(item, arguments[0], f"{key}[{i}]") for i, item in enumerate(value))
+        return origin(convert(item, arguments[0], f"{key}[{i}]") for i, item in enumerate(value))
     if origin is dict or dataclasses.is_dataclass(kind):
         if not isinstance(value, Mapping):
             raise wrong("a table")
@@ -94,7 +94,7 @@ def _read_word(word: Word, kind: Any) -> Any:
     """The value that `word` spells, or else the word itself for `convert` to judge."""
     if kind is str:
         return str(word)
-    if kind is tuple and not word.startswith("["):
+    if kind in (tuple, list) and not word.startswith("["):
         return [Word(item.strip()) for item in word.split(",") if item]
     if word.lower() in ("true", "false"):
         return word.lower() == "true"

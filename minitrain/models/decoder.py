@@ -104,6 +104,11 @@ class Decoder(nn.Module):
         return [6 * count for count in (*layers, self.lm_head.weight.numel())]
 
 
+def layer_of(name: str) -> str:
+    """`model.layers.3` for any parameter of that block, and `lm_head` for `lm_head.weight`."""
+    return ".".join(name.split(".")[:-1][:3])
+
+
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 

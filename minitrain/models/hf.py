@@ -29,7 +29,7 @@ def read_config(name: str) -> dict[str, Any]:
 def describe(model: Decoder) -> dict[str, Any]:
     """The model's config.json."""
     kind = {"model_type": model.spec.hf_model_type, "architectures": [model.spec.hf_architecture]}
-    return kind | model.config.to_hf()
+    return json.loads(json.dumps(kind | model.config.to_hf()))  # as it will be read back
 
 
 def hf_pieces(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +36,7 @@ class CausalAttention(nn.Module):
         if isinstance(mask, BlockMask):
             # Only compiled does flex_attention skip the blocks that are masked out.
             tracing = torch.compiler.is_compiling()
-            flex: Callable = flex_attention if tracing else _compiled(flex_attention)
+            flex: Any = flex_attention if tracing else _compiled(flex_attention)
             out = flex(q, k, v, block_mask=mask, **options)
         elif q.is_cuda:
             with sdpa_kernel(_CUDA_BACKENDS, set_priority=True):

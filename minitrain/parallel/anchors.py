@@ -19,7 +19,7 @@ class Anchors:
             module.register_forward_hook(self._link)
 
     def start(self, device: torch.device) -> None:
-        self._chain = torch.zeros((), device=device)
+        self._chain = torch.zeros((), device=device, requires_grad=True)  # even if all is frozen
 
     def finish(self) -> Tensor:
         """A zero whose backward reaches every module that has run since `start`."""

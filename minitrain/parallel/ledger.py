@@ -21,10 +21,10 @@ class Ledger:
     def __init__(self, model: nn.Module) -> None:
         self.step = 1
         self.parameters = dict(model.named_parameters())
-        self.produced: set[str] = set()
+        self._produced: set[str] = set()
         self.fault: ReductionError | None = None
         self._inside_fsdp: set[str] = set()  # produced, but not yet summed over shards and replicas
-        self._reduced = False
+        self._begun = self._reduced = False
         self._names = {parameter: name for name, parameter in self.parameters.items()}
         self._watched: set[Tensor] = set()
 
@@ -37,14 +37,16 @@ class Ledger:
             assert isinstance(unit, nn.Module)
             before_fsdp_reduces(unit, self._complete_unit)
 
-    def require_open(self, action: str) -> None:
+    def begin_backward(self) -> None:
         if self._reduced:
-            raise self._already_reduced(self._first_name(), action)
+            raise self._already_reduced(self._first_name(), "forward_backward() was called again")
+        self._begun = True
 
     def close(self) -> None:
         """The step's gradients are complete."""
-        self.require_open("reduce_gradients() was called again")
-        if not self.produced:
+        if self._reduced:
+            raise self._already_reduced(self._first_name(), "reduce_gradients() was called again")
+        if not (self._begun or self._produced):
             raise self._error(
                 self._first_name(),
                 "has no gradient to reduce in step {step}. Call forward_backward() first.",
@@ -70,15 +72,32 @@ class Ledger:
         for name, parameter in self.parameters.items():
             self._check(name, parameter)
 
+    def status(self, name: str) -> tuple[bool, bool, bool]:
+        """Whether this rank used (or froze) the parameter, has its gradient, and lacks it."""
+        if (parameter := self.parameters.get(name)) is None:  # another pipeline rank's
+            return False, False, False
+        absent = parameter.grad is None
+        return name in self._produced or not parameter.requires_grad, not absent, absent
+
+    def note_if_absent(self, name: str) -> None:
+        """Some ranks have this parameter's reduced gradient, and some do not."""
+        if self.status(name)[2]:
+            self._note(
+                name,
+                "has no gradient on rank {rank} in step {step}, though other ranks have one. "
+                "The loop has probably set its .grad to None on some ranks only.",
+            )
+
     def reset(self, step: int) -> None:
-        self.step, self.fault, self._reduced = step, None, False
-        self.produced.clear()
+        self.step, self.fault = step, None
+        self._begun = self._reduced = False
+        self._produced.clear()
         self._inside_fsdp.clear()
 
     def _on_gradient(self, name: str, _tensor: Tensor) -> None:
         if self._reduced:
             raise self._already_reduced(name, "another backward pass reached it")
-        self.produced.add(name)
+        self._produced.add(name)
         self._inside_fsdp.add(name)
 
     def _on_fsdp_sum(self, name: str, _parameter: Tensor) -> None:

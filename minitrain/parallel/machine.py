@@ -6,6 +6,7 @@ import platform
 import shutil
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -99,9 +100,23 @@ def _take_share_of_cores(local_ranks: int) -> None:
 
 def _keep_freed_memory() -> None:
     """glibc returns large blocks to the system, and the next step faults every page in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, fast_bin_size = -1, -4, 1
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    fast_bin_size, trim_threshold, mmap_threshold, mmap_max = 1, -1, -3, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(fast_bin_size, 0)  # their crumbs keep large free blocks from merging
+    # The largest blocks fragment a heap. In huge pages they are cheap to map anew each time.
+    if _use_huge_pages():
+        libc.mallopt(mmap_threshold, 30 * 2**20)
+    else:
         libc.mallopt(mmap_max, 0)
-        libc.mallopt(fast_bin_size, 0)  # their crumbs keep large free blocks from merging
+
+
+def _use_huge_pages() -> bool:
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if not setting.exists() or "[never]" in setting.read_text():
+        return False
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # PyTorch reads that before its first tensor only. If it has, it aligns tensors to pages.
+    return all(tensor.data_ptr() % 4096 == 0 for tensor in (torch.empty(1), torch.empty(1)))

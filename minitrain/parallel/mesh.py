@@ -26,6 +26,14 @@ class Mesh:
     def rank(self, axis: str) -> int:
         return self.groups[axis].rank()
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        for group in self.groups.values():
+            group.set_timeout(timeout)
+        # gloo's sends and receives keep to the timeout that their group was made with.
+        if self.dims.pp > 1 and self.device.type == "cpu" and timeout != self._timeout:
+            self._timeout = timeout
+            self._add_group("pp", torch.arange(self.dims.world_size).view(self.dims.pp, -1), dim=0)
+
     def _view(self, degrees: dict[str, int]) -> DeviceMesh:
         ranks = torch.arange(self.dims.world_size).view(*degrees.values())
         for dim, axis in enumerate(degrees):

@@ -82,8 +82,10 @@ class Pipeline:
 
     def run(self, run: StageRun, count: int, hidden_shape: tuple[int, ...]) -> None:
         """Run `count` microbatches forward and, unless gradients are off, backward."""
-        key = (count, hidden_shape, training := torch.is_grad_enabled())
+        key = (count, hidden_shape, self.mesh.groups["pp"], training := torch.is_grad_enabled())
         if key not in self._schedules:
+            # A schedule holds a buffer for each microbatch, so drop those of a replaced group.
+            self._schedules = {k: v for k, v in self._schedules.items() if k[2] is key[2]}
             self._schedules[key] = self._schedule(count, hidden_shape)
         for module in self.modules.values():
             module.run = run

@@ -10,7 +10,7 @@ from minitrain import torch_private
 from minitrain.errors import ReductionError, listed
 from minitrain.parallel.grads import copied_over
 from minitrain.parallel.mesh import Mesh
-from minitrain.shards import as_rows, local
+from minitrain.shards import local
 
 
 @torch.no_grad()
@@ -36,6 +36,10 @@ def find_drift(tensors: Mapping[str, Tensor], mesh: Mesh, step: int) -> Reductio
 
 
 def _fingerprint(values: Tensor) -> Tensor:
-    """A sum over the bits, which any one changed value alters, weighted by row."""
-    rows = as_rows(values.float()).view(torch.int32).sum(1, dtype=torch.int32)
-    return (rows * torch.arange(1, 2 * len(rows) + 1, 2, device=values.device)).sum()
+    """A sum of the values' bits, each with an odd weight for its place. One change always shows."""
+    total = torch.zeros((), dtype=torch.int64, device=values.device)
+    for bits in values.float().reshape(-1).view(torch.int32).split(2**22):
+        total = (
+            31 * total + (bits * torch.arange(1, 2 * len(bits) + 1, 2, device=bits.device)).sum()
+        )
+    return total

@@ -32,7 +32,11 @@ class Watch:
             if (cause := _lost_peer(error)) is None:
                 raise
             stalled = any(words in str(cause).lower() for words in ("timed out", "timeout"))
-            what = "stalled past comm.train_timeout_seconds" if stalled else "died or left"
+            what = (
+                "stalled past the timeout (in a step, comm.train_timeout_seconds)"
+                if stalled
+                else "died or left"
+            )
             raise CommError(
                 f"Rank {dist.get_rank()} waited in step {self.step}, phase '{name}', for a rank "
                 f"that {what}. See that rank's output for the cause."

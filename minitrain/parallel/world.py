@@ -3,6 +3,8 @@
 import atexit
 import functools
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -54,6 +56,8 @@ class Channel:
         """Fail together, and leave together. The body must not wait for other ranks."""
         try:
             yield
+        except OSError as error:  # a full disk, say: the user's to mend, and no bug
+            self.raise_if_any(MinitrainError(f"Rank {self.group.rank()} could not go on: {error}"))
         except Exception as error:
             self.raise_if_any(error)
         self.raise_if_any(None)
@@ -75,8 +79,9 @@ class World:
         return _mesh(dist.group.WORLD, dims, self.device, timeout)
 
     def set_timeout(self, mesh: Mesh, seconds: float) -> None:
-        for group in (dist.group.WORLD, self.control.group, *mesh.groups.values()):
-            group.set_timeout(timedelta(seconds=seconds))  # type: ignore[union-attr]
+        mesh.set_timeout(timeout := timedelta(seconds=seconds))
+        for group in (dist.group.WORLD, self.control.group):
+            group.set_timeout(timeout)  # type: ignore[union-attr]
 
     def compute_dtype(self, choice: str) -> torch.dtype:
         if choice == "auto":
@@ -101,12 +106,29 @@ def _join(device: torch.device, timeout: timedelta) -> None:
     store: dist.Store = dist.HashStore()
     if size > 1:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-        # After a restart, torchrun's store still holds the addresses of the dead ranks.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        store = dist.PrefixStore(_name_this_start(store, rank, size), store)
     machine.choose_gloo_interface(one_host=size == int(os.environ.get("LOCAL_WORLD_SIZE", size)))
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     atexit.register(_leave)
+
+
+def _name_this_start(store: dist.Store, rank: int, size: int) -> str:
+    """After a restart, torchrun's store still holds the addresses of dead ranks.
+
+    Its count of restarts differs between hosts, so the living ranks agree on a fresh name.
+    """
+    mine = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"asks/{rank}", mine)
+        name = store.get(f"answer/{mine}").decode()
+        store.add(f"answered/{name}", 1)
+        return name
+    while store.add(f"answered/{mine}", 0) < size - 1:
+        for asker in store.multi_get([f"asks/{other}" for other in range(1, size)]):
+            store.set(f"answer/{asker.decode()}", mine)
+        time.sleep(0.01)
+    return mine
 
 
 def _leave() -> None:

@@ -209,6 +209,24 @@ def test_retention_counts_and_deletes_only_our_whole_checkpoints(tmp_path):
     assert names_in(settings) == ["step-0", "step-1", "step-5", "step-6", "step-99"]
 
 
+def save_twice_in_mid_step(settings):
+    trainer = make_trainer(settings)
+    trainer.train_step()
+    trainer.next_batch()
+    trainer.save(wait=False)
+    trainer.export()
+    trainer.save()
+
+
+def test_saves_and_exports_by_hand_lose_nothing(tmp_path):
+    straight, settings = (saving(tmp_path, run=run, last_save_in_hf=True) for run in ("a", "run"))
+    on_ranks(2, save_twice_in_mid_step, settings)
+    assert names_in(settings) == ["step-1"]
+    (tmp_path / "run/hf/README.md").write_text("mine")
+    assert_close(trained(2, settings), trained(2, straight), atol=0, rtol=0)
+    assert (tmp_path / "run/hf.earlier/README.md").read_text() == "mine"
+
+
 def train_with_slow_disk(settings):
     write = save.write_pieces
     save.write_pieces = lambda *arguments: time.sleep(0.5) or write(*arguments)

@@ -19,6 +19,7 @@ from tests.harness import (
     layout,
     logged,
     make_trainer,
+    merged,
     on_ranks,
     outcomes,
     record,
@@ -118,6 +119,22 @@ def test_frozen_parameters_are_fine(tmp_path):
     assert result["update/model.layers.0.mlp.gate_proj.weight"].any()
 
 
+def freeze_the_first_half(trainer, _batch):
+    for name, parameter in trainer.model.named_parameters():
+        parameter.requires_grad_(
+            not name.startswith(("model.emb", "model.layers.0", "model.layers.1"))
+        )
+
+
+def test_a_whole_pipeline_stage_may_be_frozen(tmp_path):
+    stages = layout(pp=2) | {"parallelism.pipeline_parallel_stage_layers": [2, 2]}
+    results, logs = zip(
+        *on_ranks(2, logged, record, tiny(tmp_path) | stages, freeze_the_first_half)
+    )
+    assert_same(merged(results), traced(1, tiny(tmp_path), freeze_the_first_half))
+    assert "Warning" not in logs[0]
+
+
 def malformed(how, trainer):
     weight, on_rank_1 = trainer.model.get_submodule(NORM).weight, dist.get_rank() == 1
 
@@ -132,6 +149,8 @@ def malformed(how, trainer):
     trainer.reduce_gradients()
     if how == "placement" and on_rank_1:
         weight.grad = DTensor.from_local(torch.ones(32), weight.device_mesh, [Replicate()])
+    if how == "absent" and on_rank_1:
+        weight.grad = None
     if how == "shape" and on_rank_1:
         weight.grad = DTensor.from_local(
             torch.ones(5), weight.device_mesh, weight.placements, shape=weight.shape, stride=(1,)
@@ -145,6 +164,7 @@ def malformed(how, trainer):
         ("dtype", "float16", "float32"),
         ("placement", "Replicate", "Shard"),
         ("shape", "[5]", "[16]"),
+        ("absent", "no gradient", "other ranks have one"),
     ],
 )
 def test_a_malformed_gradient(how, found, expected, tmp_path):
@@ -159,7 +179,9 @@ def nan_in(direction, path, trainer):
         if output.requires_grad:
             output.register_hook(lambda grad: grad * torch.nan)
 
-    if dist.get_rank() == 1:
+    if dist.get_rank() == 1 and direction == "weight":
+        local(trainer.model.get_submodule(path).weight.detach())[0, 0] = torch.inf
+    elif dist.get_rank() == 1:
         return trainer.model.get_submodule(path).register_forward_hook(hook)
 
 
@@ -172,6 +194,8 @@ def stopped_by_nan(direction, path, trainer):
     ("direction", "path", "mesh"),
     [
         ("forward", NORM, layout(tp=2)),
+        ("forward", "model.layers.1.self_attn.o_proj", layout(tp=2)),
+        ("weight", "model.layers.1.mlp.down_proj", {}),
         ("forward", "model.layers.3.mlp.gate_proj", layout(pp=2)),
         ("backward", "model.layers.2.post_attention_layernorm", {}),
     ],
@@ -238,16 +262,17 @@ def lose_rank_1(how, trainer):
         os._exit(1)
 
     if dist.get_rank() == 1:
-        trainer.model.get_submodule(NORM).register_full_backward_hook(vanish)
+        trainer.model.model.norm.register_full_backward_hook(vanish)
     trainer.train_step()
 
 
 @pytest.mark.parametrize("how", ["died", "stalled"])
-def test_a_lost_rank_is_reported_with_step_and_phase(how, tmp_path):
-    settings = tiny(tmp_path) | {"comm.train_timeout_seconds": 3}
+@pytest.mark.parametrize(("mesh", "phase"), [({}, "backward"), (layout(pp=2), "pipeline")])
+def test_a_lost_rank_is_reported_with_step_and_phase(how, mesh, phase, tmp_path):
+    settings = tiny(tmp_path) | mesh | {"comm.train_timeout_seconds": 3}
     error, _ = outcomes(2, after_a_sound_step, settings, partial(lose_rank_1, how))
     assert isinstance(error, CommError)
-    assert f"step 2, phase 'backward', for a rank that {how}" in str(error)
+    assert f"step 2, phase '{phase}', for a rank that {how}" in str(error)
 
 
 def plugin(name):
