@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,25 @@ class Box:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's values."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if tensor.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return _Local.apply(tensor)
+    return tensor.to_local()
+
+
+class _Local(torch.autograd.Function):
+    """`to_local` gives an uneven shard's gradient a wrong stride; torch 2.11 then gathers it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> Tensor:
+        ctx.tensor = tensor
+        return tensor.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        tensor = ctx.tensor
+        return placed_like(tensor, grad.contiguous(), tensor.shape, tensor.placements)
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -5,41 +5,65 @@ python scripts/soak.py [--kills 30]
 
 import argparse
 import json
+import multiprocessing
+import os
 import random
-import subprocess
+import socket
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-import psutil
 import torch
 
+from minitrain import CommError, Trainer, load_config
 from minitrain.checkpoint import Manifest, Store
 from minitrain.checkpoint.dcp_io import read_tensors
 
+RANKS = 4
 JOB = """
     --config debug_moe.toml --job.device cpu --training.seq_len 32 --training.global_batch_size 6
-    --parallelism.data_parallel_shard_degree 2 --parallelism.tensor_parallel_degree 2
-    --parallelism.expert_parallel_degree 2 --model.overrides.num_hidden_layers 2
-    --checkpoint.enable --checkpoint.interval 2 --checkpoint.keep_latest_k 2 --metrics.log_freq 1
+    --parallelism.tensor_parallel_degree 2 --parallelism.expert_parallel_degree 2
+    --model.overrides.num_hidden_layers 2 --metrics.log_freq 1 --metrics.no-enable_tensorboard
+    --checkpoint.enable --checkpoint.interval 2 --checkpoint.keep_latest_k 2
 """
 
-
-def start(folder: Path, options: list[str]) -> subprocess.Popen:
-    command = [sys.executable, "-m", "minitrain", "train", *JOB.split(), *options]
-    return subprocess.Popen(
-        [*command, f"--job.dump_folder={folder}"], stdout=subprocess.PIPE, text=True
-    )
+# Ranks are forked from a server that has done the slow imports, so a restart takes a second.
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload(["minitrain.trainer", "torch._dynamo"])
 
 
-def wait_for(job: subprocess.Popen, condition: Callable[[], object]) -> None:
-    while not condition():
-        if job.poll() is not None:
-            sys.exit(f"The run ended with status {job.returncode} before it could be killed.")
-        time.sleep(0.005)
+def run_rank(environment: dict[str, str], arguments: list[str], report: Connection) -> None:
+    os.environ.update(environment)
+    trainer = Trainer(load_config(arguments))
+    report.send(trainer.progress.step)
+    try:
+        trainer.train()
+    except CommError:
+        os._exit(1)
+
+
+def start(folder: Path, options: list[str]) -> list:
+    """The ranks, once they have resumed from the newest checkpoint."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    world |= {"WORLD_SIZE": str(RANKS), "LOCAL_WORLD_SIZE": str(RANKS), "LOG_RANK": str(RANKS)}
+    arguments, expected = [*JOB.split(), *options, f"--job.dump_folder={folder}"], newest(folder)
+    reports, report = FORK.Pipe(duplex=False)
+    ranks = [
+        FORK.Process(
+            target=run_rank, args=(world | {"RANK": str(n)}, arguments, report), daemon=True
+        )
+        for n in range(RANKS)
+    ]
+    for rank in ranks:
+        rank.start()
+    report.close()
+    if (steps := [reports.recv() for _ in ranks]) != [expected] * RANKS:
+        sys.exit(f"The ranks resumed from steps {steps}, not from {expected}.")
+    return ranks
 
 
 def newest(folder: Path) -> int:
@@ -47,28 +71,29 @@ def newest(folder: Path) -> int:
 
 
 def is_saving(folder: Path) -> bool:
-    return any(folder.glob("checkpoint/.step-*.partial"))
+    return any((folder / "checkpoint").glob(".step-*.partial"))
 
 
 def kill_once(folder: Path, options: list[str], rng: random.Random) -> bool:
-    """Start or resume, and kill one rank or everything. Tells whether a save was under way."""
-    resumes_from, job = newest(folder), start(folder, options)
-    assert job.stdout
-    summary = "".join(iter(lambda: job.stdout.readline().strip(), ""))  # type: ignore[union-attr]
-    if resumes_from and f"step-{resumes_from}" not in summary:
-        sys.exit(f"The run did not resume from step {resumes_from}: {summary}")
-    ranks = psutil.Process(job.pid).children()
-    job.stdout.readline()  # the first step's line
-    if rng.random() < 0.5:
-        wait_for(job, lambda: newest(folder) > resumes_from)
+    """Start or resume, and kill one rank or all. Tells whether a save was under way."""
+    resumed_from, ranks = newest(folder), start(folder, options)
+
+    def wait_for(condition: Callable[[], bool]) -> None:
+        while not condition():
+            if not all(rank.is_alive() for rank in ranks):
+                sys.exit("A rank ended before it was killed.")
+            time.sleep(0.005)
+
     if rng.random() < 0.6:
-        wait_for(job, lambda: is_saving(folder))
+        wait_for(lambda: newest(folder) > resumed_from)
+    if rng.random() < 0.6:
+        wait_for(lambda: is_saving(folder))
     time.sleep(rng.uniform(0, 0.3))
     in_a_save = is_saving(folder)
-    for victim in rng.choice([[rng.choice(ranks)], [*ranks, psutil.Process(job.pid)]]):
-        with suppress(psutil.NoSuchProcess):
-            victim.kill()
-    job.communicate()
+    for victim in rng.choice([[rng.choice(ranks)], ranks]):
+        victim.kill()
+    for rank in ranks:
+        rank.join()
     return in_a_save
 
 
@@ -101,14 +126,15 @@ def main() -> None:
             in_saves += (in_a_save := kill_once(killed, leg, rng))
             moment = "in a save" if in_a_save else "between saves"
             print(
-                f"kill {kill}: {moment}, async {mode}, at checkpoint {newest(killed)}", flush=True
+                f"kill {kill}: {moment} (async_mode {mode}), at step {newest(killed)}", flush=True
             )
 
         end = [*options, f"--training.steps={newest(killed) + 4}", "--checkpoint.interval=1000"]
         for folder in (killed, unbroken):
-            (job := start(folder, end)).communicate()
-            if job.returncode:
-                sys.exit(f"The last run in {folder.name} failed.")
+            for rank in start(folder, end):
+                rank.join()
+                if rank.exitcode:
+                    sys.exit(f"The last run in {folder.name} failed.")
         (found, curve), (expected, expected_curve) = final_state(killed), final_state(unbroken)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
     if curve != expected_curve:

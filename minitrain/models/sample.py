@@ -19,15 +19,22 @@ def sample(
     device = model.lm_head.weight.device
     generator = torch.Generator().manual_seed(seed)
     cores = [module for module in model.modules() if isinstance(module, CausalAttention)]
-    for core in cores:
-        core.forward = partial(_attend_with_cache, [], core.forward, core.scale)  # type: ignore[method-assign]
+    caches: list[list[Tensor]] = [[] for _ in cores]
+    for core, cache in zip(cores, caches):
+        core.forward = partial(_attend_with_cache, cache, core.forward, core.scale)  # type: ignore[method-assign]
+    limit = model.config.max_position_embeddings
+    ids, cached = prompt[-limit:], 0
     try:
-        ids, seen = prompt, 0
         while True:
-            positions = torch.arange(seen, seen := seen + len(ids), device=device)
-            output = model(torch.tensor([ids], device=device), positions=positions[None])
-            ids = [pick(output.value[0, -1, :vocab_size].cpu(), temperature, top_p, generator)]
-            yield ids[0]
+            positions = torch.arange(cached, len(ids), device=device)
+            output = model(torch.tensor([ids[cached:]], device=device), positions=positions[None])
+            cached = len(ids)
+            ids.append(pick(output.value[0, -1, :vocab_size].cpu(), temperature, top_p, generator))
+            yield ids[-1]
+            if len(ids) > limit:  # the model has never seen so far: go on from the later half
+                ids, cached = ids[-(limit // 2 or 1) :], 0
+                for cache in caches:
+                    cache.clear()
     finally:
         for core in cores:
             del core.forward

@@ -1,6 +1,7 @@
 """Know which step and phase this rank is in, so that a lost peer can be reported in those terms."""
 
 import logging
+import re
 import threading
 import time
 import weakref
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from minitrain.errors import CommError
 
 logger = logging.getLogger(__name__)
+
+_GLOO_FAILURE = re.compile("gloo/transport|pair closure")
 
 
 class Watch:
@@ -53,7 +56,7 @@ class Watch:
 def _lost_peer(error: BaseException | None) -> BaseException | None:
     """The backend's own error, which pipelining and others wrap. gloo's has no class of its own."""
     while error is not None and not isinstance(error, CommError):
-        from_gloo = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+        from_gloo = isinstance(error, RuntimeError) and bool(_GLOO_FAILURE.search(str(error)))
         if from_gloo or isinstance(error, dist.DistError):
             return error
         error = error.__cause__

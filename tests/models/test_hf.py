@@ -141,6 +141,12 @@ def test_greedy_sampling_matches_transformers(table, tmp_path):
     assert list(islice(sample(load(tmp_path), IDS[0, :5].tolist(), 97, 0, 1, 0), 12)) == expected
 
 
+def test_sampling_goes_on_from_the_later_half_of_a_full_context(tmp_path):
+    reference.save_random_model(tmp_path, LLAMA | {"max_position_embeddings": 8})
+    ids = list(islice(sample(load(tmp_path), IDS[0, :5].tolist(), 97, 0, 1, 0), 8))
+    assert ids[4:] == list(islice(sample(load(tmp_path), ids[:4], 97, 0, 1, 0), 4))
+
+
 def test_top_p_keeps_the_smallest_set_that_reaches_it():
     logits, generator = torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), torch.Generator().manual_seed(0)
     assert {pick(logits, 1.0, 0.7, generator) for _ in range(200)} == {1, 3}
