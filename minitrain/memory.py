@@ -49,13 +49,14 @@ def memory_of(config: Config, world_size: int, pipeline_rank: int = 0) -> Memory
         mesh = Mesh(dims, torch.device("cpu"), timedelta(minutes=1))
         stages = parallelize(model, mesh, config, dtype)
         optimizer = AdamW(model.named_parameters(), config.optimizer)
-        kept, passing = _activations(model, config, dims, plan, dtype)
+        kept, recomputed = _kept_by_layers(model, config, dims, plan, dtype)
+        by_loss, logits = _kept_by_loss(model, config, dims, plan, dtype)
         return Memory(
             weights=local_bytes(model.tensors().values()),
             gradients=local_bytes(p for p in model.parameters() if p.requires_grad),
             optimizer=local_bytes(t for state in optimizer.state.values() for t in state.values()),
-            activations=int(kept * _microbatches_alive(plan, stages, pipeline_rank)),
-            working=passing + _gathered(model, config, dims, dtype),
+            activations=int(kept * _microbatches_alive(plan, stages, pipeline_rank)) + by_loss,
+            working=max(recomputed, logits) + _gathered(model, config, dims, dtype),
         )
 
 
@@ -90,10 +91,10 @@ def _microbatches_alive(plan: BatchPlan, stages: list[Stage], pipeline_rank: int
     )
 
 
-def _activations(
+def _kept_by_layers(
     model: Decoder, config: Config, dims: ParallelDims, plan: BatchPlan, dtype: torch.dtype
 ) -> tuple[int, int]:
-    """Bytes kept for one microbatch, and bytes that exist only for a moment."""
+    """Bytes kept for one microbatch, and those of the largest layer that is recomputed."""
     tokens = plan.most_rows * config.training.seq_len // dims.cp
     hidden = tokens * model.config.hidden_size * dtype.itemsize
     kept, passing = hidden // dims.tp, 0
@@ -112,13 +113,23 @@ def _activations(
             kept, passing = kept + hidden // dims.tp, max(passing, by_kind[kind])
         else:
             kept += by_kind[kind]
-    if model.lm_head is not None:
-        vocabulary = -(-model.config.vocab_size // dims.tp)
-        # The loss keeps its two gradients, and the final norm its input and output.
-        kept += hidden + 4 * vocabulary * model.config.hidden_size + hidden // dims.tp
-        chunk = min(tokens, CHUNK_TOKENS["cpu" if config.job.device == "cpu" else "cuda"])
-        passing = max(passing, chunk * vocabulary * dtype.itemsize)
     return kept, passing
+
+
+def _kept_by_loss(
+    model: Decoder, config: Config, dims: ParallelDims, plan: BatchPlan, dtype: torch.dtype
+) -> tuple[int, int]:
+    """The loss's two gradients and the final norm's result; then one chunk of logits."""
+    if model.lm_head is None:
+        return 0, 0
+    tokens = plan.most_rows * config.training.seq_len // dims.cp
+    hidden = tokens * model.config.hidden_size * dtype.itemsize
+    ids = math.ceil(model.config.vocab_size / dims.tp)
+    chunk = min(tokens, CHUNK_TOKENS["cpu" if config.job.device == "cpu" else "cuda"])
+    return (
+        hidden + hidden // dims.tp + 4 * ids * model.config.hidden_size,
+        chunk * ids * dtype.itemsize,
+    )
 
 
 def _kept_by_block(

@@ -27,6 +27,7 @@ class Ledger:
         self._begun = self._reduced = False
         self._names = {parameter: name for name, parameter in self.parameters.items()}
         self._watched: set[Tensor] = set()
+        self._forms: dict[int, tuple] = {}  # by id; parameters live as long as the model
 
         for name, parameter in self.parameters.items():
             trainable = parameter.requires_grad  # a frozen one is hooked too: it may thaw later
@@ -42,6 +43,7 @@ class Ledger:
             raise self._already_reduced(self._first_name(), "forward_backward() was called again")
         self._begun = True
 
+    @torch.no_grad()
     def close(self) -> None:
         """The step's gradients are complete."""
         if self._reduced:
@@ -61,6 +63,7 @@ class Ledger:
                 )
             self._check(name, parameter)
 
+    @torch.no_grad()
     def consume(self) -> None:
         """The gradients are about to be used."""
         if not self._reduced:
@@ -119,10 +122,11 @@ class Ledger:
                 self._watched.add(whole)
                 whole.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
 
-    @torch.no_grad()
     def _check(self, name: str, parameter: Tensor) -> None:
-        if parameter.grad is not None and _form(parameter.grad) != _form(parameter):
-            found, expected = (_describe(tensor) for tensor in (parameter.grad, parameter))
+        if (expected_form := self._forms.get(id(parameter))) is None:
+            expected_form = self._forms[id(parameter)] = _form(parameter)
+        if (grad := parameter.grad) is not None and _form(grad) != expected_form:
+            found, expected = (_describe(tensor) for tensor in (grad, parameter))
             self._note(
                 name,
                 f"has a malformed gradient on rank {{rank}} in step {{step}}: found {found}, "
@@ -150,8 +154,10 @@ class Ledger:
 
 
 def _form(tensor: Tensor) -> tuple:
-    placements = tensor.placements if isinstance(tensor, DTensor) else None
-    return tensor.dtype, tensor.shape, local(tensor).dtype, local(tensor).shape, placements
+    if not isinstance(tensor, DTensor):
+        return tensor.dtype, tensor.shape
+    values = tensor.to_local()
+    return tensor.dtype, tensor.shape, values.dtype, values.shape, tensor.placements
 
 
 def _describe(tensor: Tensor) -> str:
