@@ -21,7 +21,8 @@ from minitrain.models.initialize import allocate, initialize
 from minitrain.models.outline import Outline
 from minitrain.optim import AdamW
 from minitrain.parallel import ParallelDims, World, parallelize
-from minitrain.parallel.machine import compiled_components
+from minitrain.parallel.allocator import pool_tensors
+from minitrain.parallel.compiling import compiled_components, cpp_compiler
 from minitrain.parallel.replicas import find_drift
 from minitrain.parallel.watch import Watch
 from minitrain.passes import Passes
@@ -123,6 +124,8 @@ class Trainer:
     def _allocate_state(self) -> None:
         """Also checks all that the first save and the export will need."""
         config = self.config
+        if self._compiled and self.world.device.type == "cpu":
+            pool_tensors(cpp_compiler())
         allocate(self.model, self.world.device)
         named, seed = self.model.named_parameters(), config.training.seed
         self.optimizer = AdamW(named, config.optimizer, seed, "optimizer" in self._compiled)

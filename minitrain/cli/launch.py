@@ -16,7 +16,8 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 
 from minitrain.errors import ConfigError
 from minitrain.interrupts import on_stop_signal
-from minitrain.parallel.machine import address_towards, usable_cores
+from minitrain.parallel.machine import usable_cores
+from minitrain.parallel.rendezvous import address_towards
 from minitrain.train import ERROR_FOLDER
 
 

@@ -7,18 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-Mask = Tensor | BlockMask
+from minitrain.nn.blocked import attend_in_blocks
+from minitrain.nn.linear import ON_AMD
 
-# cuDNN comes first: it is the one fast kernel that takes MLA's unequal head sizes.
-_CUDA_BACKENDS = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
+Mask = Tensor | BlockMask
 
 
 class CausalAttention(nn.Module):
@@ -30,24 +24,37 @@ class CausalAttention(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None) -> Tensor:
         """All are [rows, tokens, heads, dim]; `k` and `v` may have fewer heads."""
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        width = v.shape[-1]
-        options: dict = {"scale": self.scale, "enable_gqa": q.shape[1] != k.shape[1]}
         if isinstance(mask, BlockMask):
-            # Only compiled does flex_attention skip the blocks that are masked out.
-            tracing = torch.compiler.is_compiling()
-            flex: Any = flex_attention if tracing else _compiled(flex_attention)
-            out = flex(q, k, v, block_mask=mask, **options)
-        elif q.is_cuda:
-            with sdpa_kernel(_CUDA_BACKENDS, set_priority=True):
-                out = F.scaled_dot_product_attention(
-                    q, k, v, mask, is_causal=mask is None, **options
-                )
-        else:
+            return _attend_sparsely(q, k, v, mask, self.scale)
+        if ON_AMD and q.is_cpu and q.dtype == torch.bfloat16:
+            return attend_in_blocks(q, k, v, mask, self.scale)
+        width = v.shape[-1]
+        if q.is_cpu and width < q.shape[-1]:
             # The fused CPU kernel wants one head size; without it, every score would be kept.
-            v = F.pad(v, (0, q.shape[-1] - width)) if width < q.shape[-1] else v
-            out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, **options)
+            v = F.pad(v, (0, q.shape[-1] - width))
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=self.scale, enable_gqa=_is_grouped(q, k)
+        )
         return out.transpose(1, 2)[..., :width]
+
+
+def _attend_sparsely(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> Tensor:
+    # The kernel takes no head below 16 wide, and zeros change no score.
+    width = v.shape[-1]
+    q, k, v = (F.pad(x, (0, max(16 - x.shape[-1], 0))).transpose(1, 2) for x in (q, k, v))
+    # Only compiled does flex_attention skip the blocks that are masked out.
+    flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+    # Short rows would get the kernel for decoding, which fails on some groups of heads.
+    kernel = {"FORCE_USE_FLEX_ATTENTION": True}
+    out = flex(
+        q, k, v, block_mask=mask, scale=scale, enable_gqa=_is_grouped(q, k), kernel_options=kernel
+    )
+    return out.transpose(1, 2)[..., :width]
+
+
+def _is_grouped(q: Tensor, k: Tensor) -> bool:
+    return q.shape[1] != k.shape[1]
 
 
 def document_mask(documents: Tensor, dtype: torch.dtype) -> Mask:

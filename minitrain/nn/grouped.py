@@ -1,7 +1,7 @@
 """One matmul for all experts: each run of rows meets its own expert's weight.
 
 These are custom ops because torch.compile takes `grouped_mm` in bfloat16 only, and because
-widths that the kernel refuses need a loop whose bounds are data.
+a CPU, and widths that the kernel refuses, need a loop whose bounds are data.
 """
 
 from itertools import pairwise
@@ -19,10 +19,12 @@ def grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """[n, a] times [experts, a, b] gives [n, b]. Expert `e` has the rows up to `ends[e]`."""
     if _kernel_takes(rows, *weights.shape[1:]):
         return F.grouped_mm(rows.contiguous(), weights, offs=ends)
-    out = rows.new_empty(len(rows), weights.shape[2])
-    for weight, run in zip(weights, _runs(ends)):
-        torch.mm(rows[run], weight, out=out[run])
-    return out
+    runs = _runs(rows, ends)
+    out = rows.new_empty(max(start + size for start, _, size in runs), weights.shape[2])
+    # What an expert writes past its own rows, the next one overwrites.
+    for weight, (start, _, size) in zip(weights, runs):
+        torch.mm(_filled_up(rows[start:], size), weight, out=out[start : start + size])
+    return out[: len(rows)]
 
 
 @torch.library.custom_op("minitrain::grouped_outer", mutates_args=())
@@ -31,17 +33,32 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     if _kernel_takes(left, left.shape[1], right.shape[1]):
         return F.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
     out = left.new_empty(len(ends), left.shape[1], right.shape[1])
-    for product, run in zip(out, _runs(ends)):
-        torch.mm(left[run].T, right[run], out=product)
+    for product, (start, stop, size) in zip(out, _runs(left, ends)):
+        torch.mm(_filled_up(left[start:stop], size).T, _filled_up(right[start:], size), out=product)
     return out
 
 
 def _kernel_takes(rows: Tensor, *widths: int) -> bool:
-    return len(rows) > 0 and all(width * rows.itemsize % 16 == 0 for width in widths)
+    aligned = all(width * rows.itemsize % 16 == 0 for width in widths)
+    return rows.is_cuda and len(rows) > 0 and aligned
 
 
-def _runs(ends: Tensor) -> list[slice]:
-    return [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]
+def _runs(rows: Tensor, ends: Tensor) -> list[tuple[int, int, int]]:
+    """Each expert's first row, the row after its last, and how many rows to multiply.
+
+    For bfloat16, oneDNN compiles and keeps a kernel for every shape, so there are only a few sizes.
+    """
+
+    def size(count: int) -> int:
+        unit = max(64, 2 ** (count.bit_length() - 4)) if rows.dtype == torch.bfloat16 else 1
+        return count + -count % unit
+
+    return [(start, stop, size(stop - start)) for start, stop in pairwise([0, *ends.tolist()])]
+
+
+def _filled_up(rows: Tensor, size: int) -> Tensor:
+    """The first `size` rows, with zeros once they run out."""
+    return rows[:size] if size <= len(rows) else F.pad(rows, (0, 0, 0, size - len(rows)))
 
 
 @grouped_matmul.register_fake

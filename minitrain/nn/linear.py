@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from minitrain import torch_private
 
 # PyTorch sends float32 matmuls to MKL, which is tuned for Intel. On small ones it wins anyway.
-_ON_AMD = "AMD" in torch.cpu.get_capabilities()["cpu_name"] and torch.backends.mkldnn.is_available()
+ON_AMD = "AMD" in torch.cpu.get_capabilities()["cpu_name"] and torch.backends.mkldnn.is_available()
 _LARGE = 2**27
 
 
@@ -19,7 +19,7 @@ class Linear(nn.Linear):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    suits = _ON_AMD and x.device.type == "cpu" and x.dtype == torch.float32 and bias is None
+    suits = ON_AMD and x.device.type == "cpu" and x.dtype == torch.float32 and bias is None
     if suits and x.numel() * weight.shape[0] >= _LARGE:
         return onednn_linear(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
     return F.linear(x, weight, bias)

@@ -37,9 +37,8 @@ class OutputHead(nn.Linear):
 
 def exponentiate_(logits: Tensor, peak: Tensor) -> Tensor:
     """Replace the logits by exp(logits - peak), and return each row's sum in float32."""
-    exponentials = logits.float().sub_(peak).exp_()
-    logits.copy_(exponentials)
-    return exponentials.sum(-1, keepdim=True)
+    logits.copy_(logits.float().sub_(peak).exp_())
+    return logits.sum(-1, keepdim=True, dtype=torch.float32)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -69,7 +68,9 @@ class _ChunkedLoss(torch.autograd.Function):
             # The gradient is (exponentials - total * one_hot) / total. Dividing the small factors
             # instead of this large one saves a pass over it.
             at_target = target.exp() - total * is_mine[chunk]
-            logits.scatter_(-1, ids[chunk], at_target.type_as(logits))
+            tokens = torch.arange(len(logits), device=logits.device)[:, None]
+            # Not scatter_, which on a CPU makes a float32 copy of bfloat16 logits.
+            logits[tokens, ids[chunk]] = at_target.type_as(logits)
             scale = has_label[chunk] / total
             grad_hidden[chunk] = (logits @ weight) * scale
             if grad_weight is not None:
@@ -90,5 +91,7 @@ class _ChunkedLoss(torch.autograd.Function):
 def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    else:
-        total += left @ right
+        return
+    rows = 2048 if total.is_cpu else len(total)  # few enough for the product to stay in the cache
+    for sums, factor in zip(total.split(rows), left.split(rows)):
+        sums += factor @ right

@@ -11,7 +11,7 @@ from minitrain.models import Decoder
 from minitrain.models.decoder import Stage
 from minitrain.nn import MoE
 from minitrain.parallel import fsdp, pipeline, recompute
-from minitrain.parallel.compiling import compile_block
+from minitrain.parallel.compiling import compile_block, compile_loss
 from minitrain.parallel.context import apply_context_parallel
 from minitrain.parallel.expert import apply_expert_parallel
 from minitrain.parallel.mesh import Mesh
@@ -55,8 +55,7 @@ def parallelize(
         if recompute.recomputes_whole(settings, int(number)):
             recompute.recompute_whole(block)
     if "loss" in compiled and model.lm_head is not None:
-        torch_private.allow_compiled_variants(64)
-        model.lm_head.exponentiate = torch.compile(model.lm_head.exponentiate, dynamic=False)
+        compile_loss(model)
 
     policy = config.parallelism.fsdp_reshard_after_forward
     reshard = policy == "always" or (policy == "default" and dims.pp == 1)

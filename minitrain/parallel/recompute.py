@@ -53,7 +53,7 @@ def _contexts() -> Any:
 
     def policy(context: Any, op: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
         """Keep attention's result and every second matmul's, as torchtitan does."""
-        keep = "scaled_dot_product" in str(op) or "flex_attention" in str(op)
+        keep = "attention" in str(op)
         if str(op).removesuffix(".default") in _MATMULS:
             matmuls[context.is_recompute] += 1
             keep = matmuls[context.is_recompute] % 2 == 1

@@ -1,10 +1,8 @@
-"""The ranks of a job: joining them, and making them fail together."""
+"""The ranks of a job, and making them fail together."""
 
 import atexit
 import functools
-import os
-import time
-import uuid
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,7 +13,7 @@ import torch.distributed as dist
 
 from minitrain.config import Config
 from minitrain.errors import CommError, MinitrainError
-from minitrain.parallel import machine
+from minitrain.parallel import machine, rendezvous
 from minitrain.parallel.dims import ParallelDims
 from minitrain.parallel.mesh import Mesh
 
@@ -68,7 +66,8 @@ class World:
         self.comm = config.comm
         self.device = machine.claim_device(config)
         if not dist.is_initialized():
-            _join(self.device, timedelta(seconds=self.comm.init_timeout_seconds))
+            rendezvous.join(self.device, timedelta(seconds=self.comm.init_timeout_seconds))
+            atexit.register(_leave)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.control, self.storage = _channels(dist.group.WORLD)
         self.control.group.set_timeout(_PATIENT)
@@ -101,38 +100,9 @@ def _mesh(_world: object, dims: ParallelDims, device: torch.device, timeout: tim
     return Mesh(dims, device, timeout)
 
 
-def _join(device: torch.device, timeout: timedelta) -> None:
-    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    store: dist.Store = dist.HashStore()
-    if size > 1:
-        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-        store = dist.PrefixStore(_name_this_start(store, rank, size), store)
-    machine.choose_gloo_interface(one_host=size == int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    atexit.register(_leave)
-
-
-def _name_this_start(store: dist.Store, rank: int, size: int) -> str:
-    """After a restart, torchrun's store still holds the addresses of dead ranks.
-
-    Its count of restarts differs between hosts, so the living ranks agree on a fresh name.
-    """
-    mine = uuid.uuid4().hex
-    if rank > 0:
-        store.set(f"asks/{rank}", mine)
-        name = store.get(f"answer/{mine}").decode()
-        store.add(f"answered/{name}", 1)
-        return name
-    while store.add(f"answered/{mine}", 0) < size - 1:
-        for asker in store.multi_get([f"asks/{other}" for other in range(1, size)]):
-            store.set(f"answer/{asker.decode()}", mine)
-        time.sleep(0.01)
-    return mine
-
-
 def _leave() -> None:
     _mesh.cache_clear()
     _channels.cache_clear()
-    if dist.is_initialized():
+    # After an uncaught error, NCCL would wait for collectives that the other ranks never join.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
