@@ -52,6 +52,12 @@ def test_norms():
     assert torch_private.norms([torch.tensor([3.0, 4.0]), torch.ones(4)]) == [5, 2]
 
 
+def test_softmax_backward():
+    scores, grad = torch.randn(3, 5, requires_grad=True), torch.randn(3, 5)
+    (expected,) = torch.autograd.grad(chances := scores.softmax(-1), scores, grad)
+    torch.testing.assert_close(torch_private.softmax_backward(grad, chances.detach()), expected)
+
+
 def test_compile_settings():
     graphs = []
     double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(1) or graph)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minitrain.nn.linear import keep_inputs
+from minitrain.nn.linear import keep_inputs, matmul
 
 
 @torch.library.custom_op("minitrain::grouped_matmul", mutates_args=())
@@ -19,11 +19,11 @@ def grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """[n, a] times [experts, a, b] gives [n, b]. Expert `e` has the rows up to `ends[e]`."""
     if _kernel_takes(rows, *weights.shape[1:]):
         return F.grouped_mm(rows.contiguous(), weights, offs=ends)
-    runs = _runs(rows, ends)
+    runs = _runs(ends)
     out = rows.new_empty(max(start + size for start, _, size in runs), weights.shape[2])
     # What an expert writes past its own rows, the next one overwrites.
     for weight, (start, _, size) in zip(weights, runs):
-        torch.mm(_filled_up(rows[start:], size), weight, out=out[start : start + size])
+        matmul(_filled_up(rows[start:], size), weight, out=out[start : start + size])
     return out[: len(rows)]
 
 
@@ -33,8 +33,8 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     if _kernel_takes(left, left.shape[1], right.shape[1]):
         return F.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
     out = left.new_empty(len(ends), left.shape[1], right.shape[1])
-    for product, (start, stop, size) in zip(out, _runs(left, ends)):
-        torch.mm(_filled_up(left[start:stop], size).T, _filled_up(right[start:], size), out=product)
+    for product, (start, stop, size) in zip(out, _runs(ends)):
+        matmul(_filled_up(left[start:stop], size).T, _filled_up(right[start:], size), out=product)
     return out
 
 
@@ -43,14 +43,14 @@ def _kernel_takes(rows: Tensor, *widths: int) -> bool:
     return rows.is_cuda and len(rows) > 0 and aligned
 
 
-def _runs(rows: Tensor, ends: Tensor) -> list[tuple[int, int, int]]:
+def _runs(ends: Tensor) -> list[tuple[int, int, int]]:
     """Each expert's first row, the row after its last, and how many rows to multiply.
 
-    For bfloat16, oneDNN compiles and keeps a kernel for every shape, so there are only a few sizes.
+    oneDNN compiles and keeps a kernel for every shape, so there are only a few sizes.
     """
 
     def size(count: int) -> int:
-        unit = max(64, 2 ** (count.bit_length() - 4)) if rows.dtype == torch.bfloat16 else 1
+        unit = max(64, 2 ** (count.bit_length() - 4))
         return count + -count % unit
 
     return [(start, stop, size(stop - start)) for start, stop in pairwise([0, *ends.tolist()])]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from minitrain.nn.linear import linear
+from minitrain.nn.linear import linear, matmul
 
 # Enough to keep the matmuls at full speed.
 CHUNK_TOKENS = {"cpu": 512, "cuda": 2048}
@@ -72,7 +72,7 @@ class _ChunkedLoss(torch.autograd.Function):
             # Not scatter_, which on a CPU makes a float32 copy of bfloat16 logits.
             logits[tokens, ids[chunk]] = at_target.type_as(logits)
             scale = has_label[chunk] / total
-            grad_hidden[chunk] = (logits @ weight) * scale
+            grad_hidden[chunk] = matmul(logits, weight) * scale
             if grad_weight is not None:
                 _add_product_(grad_weight, logits.T, (hidden[chunk] * scale).type_as(logits))
             del logits  # or two chunks would be alive at once
@@ -89,9 +89,6 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-        return
     rows = 2048 if total.is_cpu else len(total)  # few enough for the product to stay in the cache
     for sums, factor in zip(total.split(rows), left.split(rows)):
-        sums += factor @ right
+        sums += matmul(factor, right)

@@ -32,6 +32,7 @@ void* take(size_t bytes) {
 
 void release(void* data) {
   if (data < begin || data >= end) return c10::GetDefaultCPUAllocator()->raw_deallocate(data);
+  c10::profiledCPUMemoryReporter().Delete(data);
   char* block = static_cast<char*>(data) - kHeader;
   std::lock_guard lock(mutex);
   auto hole = holes.emplace(block, *reinterpret_cast<size_t*>(block)).first;
@@ -49,6 +50,7 @@ struct Pool final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* data = kLarge <= bytes && bytes < size_t(end - begin) ? take(bytes) : nullptr;
     if (!data) return c10::GetDefaultCPUAllocator()->allocate(bytes);
+    c10::profiledCPUMemoryReporter().New(data, bytes);
     return {data, data, &release, c10::DeviceType::CPU};
   }
   c10::DeleterFnPtr raw_deleter() const override { return &release; }

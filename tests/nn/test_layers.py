@@ -7,8 +7,9 @@ from torch.nn.attention.flex_attention import create_mask
 from torch.testing import assert_close
 
 from minitrain.nn import CausalAttention, Experts, MoE, Router, attention, loss
+from minitrain.nn.blocked import attend_in_blocks
 from minitrain.nn.grouped import grouped_matmul
-from minitrain.nn.linear import onednn_linear
+from minitrain.nn.linear import matmul, onednn_linear
 from minitrain.torch_private import AllocationLog
 
 
@@ -21,6 +22,17 @@ def test_the_chunked_loss_is_cross_entropy(tokens, vocabulary):
     assert_close(found, expected)
     grads = [torch.autograd.grad(value / tokens, [x, head.weight]) for value in (found, expected)]
     assert_close(*grads)
+
+
+def test_the_bfloat16_loss_is_within_its_rounding_of_float32():
+    torch.manual_seed(0)
+    head, x = loss.OutputHead(16, 5000).bfloat16(), torch.randn(1, 700, 16).bfloat16()
+    labels, weight = torch.randint(5000, (1, 700)), head.weight.float()
+    found = head(x.requires_grad_(), labels)
+    expected = F.cross_entropy((x.float() @ weight.T).mT, labels, reduction="sum")
+    assert found.item() == pytest.approx(expected.item(), rel=1e-4)
+    for ours, exact in zip(*(torch.autograd.grad(y, [x, head.weight]) for y in (found, expected))):
+        assert (ours - exact).float().norm() < 2**-7 * exact.float().norm()
 
 
 def test_the_loss_never_holds_all_logits():
@@ -43,6 +55,40 @@ def test_grouped_matmul_is_a_matmul_per_expert(counts, width):
     assert_close(*(torch.autograd.grad(y.sin().sum(), [x, weights]) for y in (found, expected)))
 
 
+@given(st.lists(st.integers(0, 150), min_size=1, max_size=4))
+def test_the_rows_that_bfloat16_is_padded_with_change_nothing(counts):
+    torch.manual_seed(0)
+    counts = torch.tensor(counts)
+    # Sums of up to 256 such values are exact in bfloat16.
+    x, weights, grad = (
+        torch.randint(-1, 2, shape).bfloat16().requires_grad_()
+        for shape in ((int(counts.sum()), 4), (len(counts), 3, 4), (int(counts.sum()), 3))
+    )
+    found = grouped_matmul(x, weights.mT, counts.cumsum(0).int())
+    expected = torch.einsum("na,nba->nb", x, weights.repeat_interleave(counts, 0))
+    assert torch.equal(found, expected)
+    grads = [torch.autograd.grad(y, [x, weights], grad) for y in (found, expected)]
+    assert_close(*grads, atol=0, rtol=0)
+
+
+@given(st.integers(1, 300), st.sampled_from([1, 2, 4]), st.sampled_from([4, 8]), st.booleans())
+def test_attention_in_blocks_is_pytorchs(tokens, kv_heads, value_size, masked):
+    torch.manual_seed(tokens)
+    q, k, v = (
+        torch.randn(2, tokens, *shape, requires_grad=True)
+        for shape in ((4, 8), (kv_heads, 8), (kv_heads, value_size))
+    )
+    documents = (torch.rand(2, tokens) < 0.02).cumsum(1)
+    mask = attention.document_mask(documents, q.dtype) if masked else None
+    found = attend_in_blocks(q, k, v, mask, 0.3)
+    expected = F.scaled_dot_product_attention(
+        *(x.transpose(1, 2) for x in (q, k, v)), mask, 0, not masked, scale=0.3, enable_gqa=True
+    ).transpose(1, 2)
+    assert_close(found, expected)
+    grads = [torch.autograd.grad(y.sin().mean(), [q, k, v]) for y in (found, expected)]
+    assert_close(*grads, atol=1e-5 / found.numel(), rtol=1e-4)
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_the_onednn_kernel_is_a_linear_layer():
     torch.manual_seed(0)
@@ -50,6 +96,17 @@ def test_the_onednn_kernel_is_a_linear_layer():
     found, expected = onednn_linear(x, weight), x @ weight.T
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(y.sin().sum(), [x, weight]) for y in (found, expected)))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_matmul_is_right_on_whichever_kernel_takes_it(transposed):
+    torch.manual_seed(0)
+    left, right = torch.randn(600, 600), torch.randn(600, 300)
+    left, out = left.T if transposed else left, torch.empty(600, 300)
+    expected = (left.double() @ right.double()).float()
+    assert_close(matmul(left, right), expected, atol=2e-4, rtol=0)
+    assert_close(matmul(left, right, out=out), expected, atol=2e-4, rtol=0)
+    assert torch.equal(out, matmul(left, right))
 
 
 def test_loads_and_the_balance_loss_follow_the_paper_and_skip_padding():
