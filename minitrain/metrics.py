@@ -3,8 +3,6 @@
 import json
 import logging
 import math
-import os
-import re
 import resource
 import sys
 from collections import defaultdict
@@ -18,6 +16,7 @@ from minitrain.checkpoint import Progress
 from minitrain.config import Config
 from minitrain.models.decoder import layer_of
 from minitrain.parallel import World
+from minitrain.run_folder import METRICS
 from minitrain.step import StepResult
 
 logger = logging.getLogger(__name__)
@@ -34,12 +33,9 @@ class Metrics:
         self, config: Config, folder: Path, world: World, flops_per_token: int, done: int
     ) -> None:
         self.config, self.world, self.flops_per_token = config, world, flops_per_token
-        self._path, self._board = folder / "metrics.jsonl", None
+        self._path, self._board = folder / METRICS, None
         self._steps, self._tokens, self._seconds, self._data_seconds = 0, 0, 0.0, 0.0
-        if world.rank != 0:
-            return
-        _drop_rows_after(self._path, done)
-        if config.metrics.enable_tensorboard:
+        if world.rank == 0 and config.metrics.enable_tensorboard:
             from torch.utils.tensorboard import SummaryWriter  # slow to import
 
             # purge_step hides what an interrupted run logged past its last checkpoint.
@@ -156,17 +152,3 @@ def peak_memory(device: torch.device) -> dict[str, int]:
         }
     unit = 1 if sys.platform == "darwin" else 1024
     return {"max_resident": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
-
-
-def _drop_rows_after(path: Path, step: int) -> None:
-    """Also drops a last line that a kill has cut short."""
-    if not path.exists():
-        return
-    size = 0
-    with path.open("rb") as file:
-        for line in file:
-            found = re.search(rb'"step": ?(\d+)', line)
-            if not line.endswith(b"\n") or (found and int(found[1]) > step):
-                break
-            size += len(line)
-    os.truncate(path, size)

@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import logging
 import os
+import re
 import socket
 import uuid
 from pathlib import Path
@@ -13,6 +14,8 @@ from minitrain.errors import ConfigError
 from minitrain.parallel import World
 
 logger = logging.getLogger(__name__)
+
+METRICS, _OWNER = "metrics.jsonl", ".run_id"
 
 
 class RunFolder:
@@ -54,27 +57,58 @@ class RunFolder:
             logger.warning("%s cannot be locked against a second run: %s", self._key, error)
         probe.touch()
 
-    def begin(self, config: Config, resumed_run: str | None) -> None:
-        """Record the config. Curves that belong to another run are moved out of the way."""
+    def begin(self, config: Config, resumed_run: str | None, step: int) -> None:
+        """Record the config, and leave here only this run's curves, up to `step`."""
         self.run_id = resumed_run or self.run_id
         if self.world.rank != 0:
             return
-        marker = self.path / ".run_id"
-        owner = marker.read_text() if marker.exists() else resumed_run
-        curves = [self.path / "metrics.jsonl", self.path / config.metrics.save_tb_folder]
-        curves = [path for path in curves if path.exists() and self.path in path.parents]
-        if owner != self.run_id and curves:
-            numbered = (self.path / "earlier_runs" / str(n) for n in itertools.count(1))
-            archive = next(path for path in numbered if not path.exists())
-            archive.mkdir(parents=True)
-            for path in filter(Path.exists, [*curves, self.path / "config.toml"]):
-                path.rename(archive / path.name)
-            logger.info("Moved an earlier run's curves to %s", archive)
-        if owner != self.run_id or not marker.exists():
-            marker.write_text(self.run_id)
+        curves = [self.path / METRICS, self.path / config.metrics.save_tb_folder]
+        curves = [path for path in curves if self.path in path.parents]
+        if (_owner(self.path) or resumed_run) != self.run_id:
+            self._set_aside(curves)
+            self._bring_back(curves)
+        if _owner(self.path) != self.run_id:
+            (self.path / _OWNER).write_text(self.run_id)
         (self.path / "config.toml").write_text(to_toml(config), encoding="utf-8")
+        _drop_rows_after(self.path / METRICS, step)
+
+    def _set_aside(self, curves: list[Path]) -> None:
+        if not any(map(Path.exists, curves)):
+            return
+        numbered = (self.path / "earlier_runs" / str(n) for n in itertools.count(1))
+        archive = next(path for path in numbered if not path.exists())
+        archive.mkdir(parents=True)
+        for path in filter(Path.exists, [*curves, self.path / "config.toml", self.path / _OWNER]):
+            path.rename(archive / path.name)
+        logger.info("Moved an earlier run's curves to %s", archive)
+
+    def _bring_back(self, curves: list[Path]) -> None:
+        """This run's own, if another run has used the folder since it stopped."""
+        for archive in self.path.glob("earlier_runs/*"):
+            for path in curves if _owner(archive) == self.run_id else ():
+                if (archive / path.name).exists():
+                    (archive / path.name).rename(path)
 
     def release(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
+
+
+def _owner(folder: Path) -> str | None:
+    """The id of the run whose curves these are."""
+    return (folder / _OWNER).read_text() if (folder / _OWNER).exists() else None
+
+
+def _drop_rows_after(path: Path, step: int) -> None:
+    """Also drops a last line that a kill has cut short."""
+    if not path.exists():
+        return
+    size = 0
+    with path.open("rb") as file:
+        for line in file:
+            found = re.search(rb'"step": ?(\d+)', line)
+            if not line.endswith(b"\n") or (found and int(found[1]) > step):
+                break
+            size += len(line)
+    os.truncate(path, size)

@@ -5,10 +5,10 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
 
-from minitrain.config import load_config
+from minitrain.config import Config, load_config
 from minitrain.config.describe import describe_keys
 from minitrain.errors import MinitrainError
 from minitrain.interrupts import STOP_SIGNALS
@@ -41,35 +41,44 @@ def exit_on_help(arguments: list[str]) -> None:
 
 def main(arguments: list[str]) -> None:
     exit_on_help(arguments)
-    follow_launcher()
-    # Until the loop takes them over, there is nothing to save and these simply end the rank.
+    run_rank(_train, arguments)
+
+
+def _train(config: Config) -> None:
+    from minitrain.trainer import Trainer  # after the config, whose mistakes need no torch
+
+    trainer = Trainer(config)
+    # For good: a signal that comes as the job ends must not turn its success into a failure.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: trainer.request_stop())
+    trainer.train()
+
+
+def run_rank(job: Callable[[Config], None], arguments: list[str]) -> None:
+    """A user's mistake ends the process with one message, and a bug with its traceback."""
+    _follow_launcher()
+    # Until the loop takes it over, there is nothing to save and Ctrl-C simply ends the rank.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        config = load_config(arguments)
-        from minitrain.trainer import Trainer  # after the config, whose mistakes need no torch
-
-        trainer = Trainer(config)
-        # For good: a signal that comes as the job ends must not turn its success into a failure.
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: trainer.request_stop())
-        trainer.train()
+        return job(load_config(arguments))
     except MinitrainError as error:
-        fail(error)
-
-
-def fail(error: MinitrainError) -> NoReturn:
-    message = f"{type(error).__name__}: {error}\n"
-    if folder := os.environ.get(ERROR_FOLDER):
-        Path(folder, f"{time.time_ns()}-{os.getpid()}").write_text(message, encoding="utf-8")
-    else:
-        sys.stderr.write(message)
+        _report(f"{type(error).__name__}: {error}\n")
+    except Exception:
+        sys.excepthook(*sys.exc_info())
     sys.stdout.flush()
     sys.stderr.flush()
     # An orderly exit would wait for process groups whose other ends may be gone.
     os._exit(1)
 
 
-def follow_launcher() -> None:
+def _report(message: str) -> None:
+    if folder := os.environ.get(ERROR_FOLDER):
+        Path(folder, f"{time.time_ns()}-{os.getpid()}").write_text(message, encoding="utf-8")
+    else:
+        sys.stderr.write(message)
+
+
+def _follow_launcher() -> None:
     """Ranks have sessions of their own, and would train on after their torchrun was killed."""
 
     def watch(launcher: int) -> None:

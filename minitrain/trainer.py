@@ -84,9 +84,10 @@ class Trainer:
         )
         self._loader = Loader(self.data, self.plan.rows, self.progress.position)
         self._resolved = with_settings(config, {"training.global_batch_size": self.plan.rows})
+        done = self.progress.step
         with world.control.together():
-            self.folder.begin(self._resolved, resumed.run_id if resumed else None)
-            self._metrics = Metrics(config, self.folder.path, world, flops, self.progress.step)
+            self.folder.begin(self._resolved, resumed.run_id if resumed else None, done)
+            self._metrics = Metrics(config, self.folder.path, world, flops, done)
         self._set_timeout(config.comm.init_timeout_seconds)
         self._announce(start)
 

@@ -31,6 +31,7 @@ def _add_a_spare(block, _):
     block.spare = nn.Linear(4, 4, bias=False)
 
 
+BUGGY = llama(lambda block, number: 1 / number)
 SHARED = llama(_share_a_norm)
 SPARE = llama(_add_a_spare, roles={"spare": Role.REPLICATED})
 FROZEN = llama(lambda block, _: block.mlp.up_proj.requires_grad_(False))

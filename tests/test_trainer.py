@@ -65,6 +65,11 @@ def test_curves_are_unbroken_across_a_resume_and_apart_across_runs(tmp_path):
     assert len(scalars(tmp_path / "run/tb")["lr"]) == len(rows(settings)) == 1
     assert len(rows({"job.dump_folder": tmp_path / "run/earlier_runs/1"})) == 4
 
+    trained(1, settings)
+    assert [event.step for event in scalars(tmp_path / "run/tb")["lr"]] == [1, 2, 3, 4, 5]
+    assert curve(settings)[:, 0].tolist() == [1, 2, 3, 4, 5]
+    assert len(rows({"job.dump_folder": tmp_path / "run/earlier_runs/2"})) == 1
+
 
 @pytest.mark.parametrize(
     ("ranks", "mesh"), [(2, layout(ep=2)), (4, layout(pp=2, cp=2))], ids=["ep2", "pp2-cp2"]

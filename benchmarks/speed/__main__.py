@@ -18,17 +18,12 @@ import torch
 from benchmarks.speed.race import race
 from benchmarks.speed.report import table
 from benchmarks.speed.workloads import SIZES, Case, shape
+from minitrain.cli.arguments import count
 
 TRAINERS = ("minitrain", "transformers", "torchtitan")
 CONTENDERS = [f"{trainer}-{variant}" for trainer in TRAINERS for variant in ("eager", "compiled")]
 CPU_THREADS = 2
 BATCHES = 64  # in the data file, after which it repeats
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def parse(cuda: bool) -> argparse.Namespace:

@@ -31,9 +31,11 @@ class Store:
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, whole or damaged, newest first."""
+        return [step for step in self._named_steps() if is_checkpoint(self.path(step))]
+
+    def _named_steps(self) -> list[int]:
         found = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self.folder.glob("*"))
-        steps = (int(match[1]) for match in found if match)
-        return sorted((step for step in steps if is_checkpoint(self.path(step))), reverse=True)
+        return sorted((int(match[1]) for match in found if match), reverse=True)
 
     def prepare(self, size: int) -> None:
         """Clear away unfinished saves, and make sure that one of `size` bytes can be written."""
@@ -47,6 +49,8 @@ class Store:
                 f"Checkpoints cannot be written to {self.folder}: {error}"
             ) from None
         require_room(self.folder, size)
+        for step in set(self._named_steps()) - set(self.steps()):
+            logger.warning("%s has none of a checkpoint's files. It is not used.", self.path(step))
 
     def commit(self, step: int) -> None:
         target = self.path(step)

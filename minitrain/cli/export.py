@@ -7,7 +7,7 @@ from pathlib import Path
 from minitrain.checkpoint.dcp_io import explained
 from minitrain.checkpoint.export import SHARD_BYTES, Export
 from minitrain.checkpoint.reader import Reader
-from minitrain.cli.sizes import size_in_bytes
+from minitrain.cli.arguments import size_in_bytes
 from minitrain.errors import CheckpointError, in_bytes
 from minitrain.models.outline import Outline
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from minitrain.batch import BatchPlan
 from minitrain.checkpoint.state import count_bytes, declare_tensors
-from minitrain.cli.sizes import size_in_bytes
+from minitrain.cli.arguments import count, size_in_bytes
 from minitrain.config import Config, load_config, with_settings
 from minitrain.errors import ConfigError, in_bytes
 from minitrain.memory import Memory, memory_of, planned_dtype
@@ -21,11 +21,9 @@ from minitrain.summary import as_table, describe_layout
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="minitrain plan", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--world-size", type=int, help="default: the fewest ranks that fit")
+    parser.add_argument("--world-size", type=count, help="default: the fewest ranks that fit")
     parser.add_argument("--device-memory", type=size_in_bytes, help="such as 80GiB")
     options, overrides = parser.parse_known_args(arguments)
-    if options.world_size is not None and options.world_size < 1:
-        parser.error("--world-size must be at least 1")
     config = load_config(overrides)
     world_size = options.world_size or ParallelDims.smallest(config.parallelism).world_size
     dims = ParallelDims.of(config.parallelism, world_size)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from minitrain.batch import BatchPlan
 from minitrain.checkpoint.dcp_io import read_tensors
+from minitrain.cli.arguments import count
 from minitrain.cli.launch import count_from, launch
 from minitrain.config import Config, load_config, to_toml, with_settings
 from minitrain.parallel import ParallelDims
@@ -29,10 +30,8 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="minitrain verify", description=__doc__, allow_abbrev=False
     )
-    parser.add_argument("--world-size", type=int, help="default: NGPU, or enough to use FSDP too")
+    parser.add_argument("--world-size", type=count, help="default: NGPU, or enough to use FSDP too")
     options, overrides = parser.parse_known_args(arguments)
-    if options.world_size is not None and options.world_size < 1:
-        parser.error("--world-size must be at least 1")
     config = load_config(overrides)
     smallest = ParallelDims.smallest(config.parallelism)
     adds_fsdp = smallest.shard == 1 and config.parallelism.data_parallel_shard_degree < 0

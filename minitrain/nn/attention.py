@@ -76,4 +76,5 @@ def block_sparse_mask(documents: Tensor) -> BlockMask:
 @cache
 def _compiled(function: Callable) -> Callable:
     """Compiled on first use, so that a run without masks never loads the compiler."""
-    return torch.compile(function, dynamic=False)
+    # Even while a NaN is traced with compiling switched off: eager, these hold every score.
+    return torch.compiler.set_stance("default")(torch.compile(function, dynamic=False))

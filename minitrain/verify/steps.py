@@ -10,10 +10,10 @@ from torch import Tensor
 
 from minitrain.batch import NO_LABEL
 from minitrain.checkpoint.dcp_io import pieces_of, write_pieces
-from minitrain.config import Config, load_config
-from minitrain.errors import CheckpointError, MinitrainError, listed
+from minitrain.config import Config
+from minitrain.errors import CheckpointError, listed
 from minitrain.shards import local
-from minitrain.train import fail, follow_launcher
+from minitrain.train import run_rank
 from minitrain.trainer import Trainer
 from minitrain.verify.trial import STEPS
 
@@ -67,8 +67,4 @@ def run_on_mesh(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    follow_launcher()
-    try:
-        run_on_mesh(load_config(sys.argv[1:]))
-    except MinitrainError as error:
-        fail(error)
+    run_rank(run_on_mesh, sys.argv[1:])

@@ -205,7 +205,8 @@ def test_retention_counts_and_deletes_only_our_whole_checkpoints(tmp_path):
     (folder / "step-0").mkdir()
     shutil.copytree(folder / "step-2", folder / ".step-9.partial")
     shutil.copytree(folder / "step-2", folder / "step-99", ignore=lambda *_: ["manifest.json"])
-    trained(1, settings)
+    ((_, log),) = on_ranks(1, logged, train, settings)
+    assert "step-0 has none of a checkpoint's files" in log
     assert names_in(settings) == ["step-0", "step-1", "step-5", "step-6", "step-99"]
 
 

@@ -49,6 +49,12 @@ def test_a_mistake_is_shown_once_without_a_traceback(mistake, words, tmp_path):
     assert len(output.strip().splitlines()) == 1 and words in output
 
 
+def test_a_bug_is_shown_with_its_traceback(tmp_path):
+    status, output = command("train", *flags(tiny(tmp_path)), "--model.name=tests.plugins:BUGGY")
+    assert status == 1
+    assert "1 / number" in output and "ZeroDivisionError" in output
+
+
 def long_run(folder):
     settings = tiny(folder) | {"training.steps": 100_000, "checkpoint.enable": True}
     job = start_command("train", *flags(settings))

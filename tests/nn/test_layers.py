@@ -1,9 +1,10 @@
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import create_mask
 from torch.testing import assert_close
 
 from minitrain.nn import CausalAttention, Experts, MoE, Router, attention, loss
@@ -135,10 +136,14 @@ def test_masked_documents_attend_as_if_alone(value_size):
     assert_close(attend(q, k, v, attention.document_mask(documents, q.dtype)), torch.cat(alone, 1))
 
 
-def test_the_block_sparse_mask_is_the_dense_one():
-    documents = (torch.arange(600).view(2, 300) // 130).int()
-    with torch.compiler.set_stance("force_eager"):
+@torch.no_grad()  # on a CPU the kernel has no backward
+def test_the_block_sparse_mask_and_kernel_are_the_dense_ones():
+    torch.manual_seed(0)
+    documents, attend = (torch.arange(600).view(2, 300) // 130).int(), CausalAttention(0.3)
+    q, k, v = torch.randn(2, 300, 4, 12), torch.randn(2, 300, 2, 12), torch.randn(2, 300, 2, 8)
+    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.filterwarnings("error", "flex_attention called without torch.compile")
         sparse = attention.block_sparse_mask(documents)
-    dense = attention.document_mask(documents, torch.float32) == 0
-    assert torch.equal(create_mask(sparse.mask_mod, 2, 1, 300, 300, "cpu"), dense)
+        found = attend(q, k, v, sparse)
     assert sparse.sparsity() > 0
+    assert_close(found, attend(q, k, v, attention.document_mask(documents, q.dtype)))

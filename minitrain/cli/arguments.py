@@ -1,7 +1,13 @@
-"""Sizes on the command line."""
+"""Types of command-line arguments."""
 
 import argparse
 import re
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
 
 
 def size_in_bytes(text: str) -> int:
