@@ -114,7 +114,7 @@ class Ledger:
             name = self._names[sharded]
             self._check(name, whole)
             if whole.grad is None:
-                whole.grad = torch.zeros_like(whole)
+                whole.grad = _zero_gradient(whole)
             elif whole not in self._watched:
                 self._on_gradient(name, whole.grad)
             # FSDP2 makes the gathered parameter on first use, so it cannot be hooked sooner.
@@ -125,14 +125,19 @@ class Ledger:
     def _check(self, name: str, parameter: Tensor) -> None:
         if (expected_form := self._forms.get(id(parameter))) is None:
             expected_form = self._forms[id(parameter)] = _form(parameter)
-        if (grad := parameter.grad) is not None and _form(grad) != expected_form:
+        if (grad := parameter.grad) is None:
+            return
+        # From torch 2.16 on, FSDP2 may widen a gathered parameter's gradient early.
+        widened = grad.dtype == torch.float32 and parameter.grad_dtype != parameter.dtype
+        dtypes, layout = _form(grad)
+        if layout != expected_form[1] or not (dtypes == expected_form[0] or widened):
             found, expected = (_describe(tensor) for tensor in (grad, parameter))
             self._note(
                 name,
                 f"has a malformed gradient on rank {{rank}} in step {{step}}: found {found}, "
                 f"expected {expected}. A hook or the loop has probably replaced its .grad.",
             )
-            parameter.grad = torch.zeros_like(parameter)
+            parameter.grad = _zero_gradient(parameter)
 
     def _first_name(self) -> str:
         trainable = (name for name, parameter in self.parameters.items() if parameter.requires_grad)
@@ -154,10 +159,15 @@ class Ledger:
 
 
 def _form(tensor: Tensor) -> tuple:
+    """Its dtypes, and its shapes and placement."""
     if not isinstance(tensor, DTensor):
         return tensor.dtype, tensor.shape
     values = tensor.to_local()
-    return tensor.dtype, tensor.shape, values.dtype, values.shape, tensor.placements
+    return (tensor.dtype, values.dtype), (tensor.shape, values.shape, tensor.placements)
+
+
+def _zero_gradient(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
 
 def _describe(tensor: Tensor) -> str:
