@@ -7,7 +7,6 @@ from dataclasses import astuple, dataclass
 from datetime import timedelta
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from minitrain import torch_private
@@ -77,7 +76,7 @@ def _as_rank(rank: int, world_size: int) -> Iterator[None]:
     try:
         yield
     finally:
-        dist.destroy_process_group()
+        torch_private.leave_fake_world()
 
 
 def _microbatches_alive(plan: BatchPlan, stages: list[Stage], pipeline_rank: int) -> float:

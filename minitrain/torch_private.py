@@ -105,6 +105,14 @@ def join_fake_world(rank: int, size: int) -> None:
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
 
 
+def leave_fake_world() -> None:
+    """DTensor's cache would hand this world's meshes to the next one."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    dist.destroy_process_group()
+    _clear_sharding_prop_cache()
+
+
 def shapes_only() -> AbstractContextManager:
     """Tensors without memory that, unlike meta tensors, still choose a device's fused kernels."""
     return FakeTensorMode()
