@@ -15,7 +15,7 @@ def find_checkpoint(path: Path) -> Path | None:
     """`path` itself, or the newest checkpoint of a checkpoint folder or a dump folder."""
     if is_checkpoint(path):
         return path
-    stores = (Store(path), Store(path / "checkpoint"))
+    stores = map(Store, [path, path / "checkpoint", *sorted(path.glob("*"))])
     return next((store.path(step) for store in stores for step in store.steps()), None)
 
 

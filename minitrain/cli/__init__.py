@@ -1,6 +1,7 @@
 """The `minitrain` command. Each subcommand is one file with a `main(arguments)`."""
 
 import importlib
+import re
 import sys
 
 from minitrain.errors import MinitrainError, did_you_mean
@@ -20,6 +21,11 @@ USAGE = "usage: minitrain COMMAND [--help]\n\n" + "\n".join(
 )
 
 
+def _dashed(argument: str) -> str:
+    """`--top_p` is `--top-p`, just as in a config key."""
+    return re.sub(r"^--\w+(?=$|=)", lambda flag: flag[0].replace("_", "-"), argument)
+
+
 def main() -> None:
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in ("-h", "--help"):
@@ -29,7 +35,7 @@ def main() -> None:
         sys.exit(f"There is no command {command}. {did_you_mean(command, COMMANDS)}\n\n{USAGE}")
     try:
         set_up_logging()
-        importlib.import_module(f"minitrain.cli.{command}").main(arguments)
+        importlib.import_module(f"minitrain.cli.{command}").main([*map(_dashed, arguments)])
     except MinitrainError as error:
         sys.exit(f"{type(error).__name__}: {error}")
     except KeyboardInterrupt:

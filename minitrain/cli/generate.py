@@ -11,6 +11,7 @@ from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.reader import Reader, find_checkpoint
 from minitrain.config import from_settings
 from minitrain.data import Tokenizer, load_tokenizer
+from minitrain.data.documents import check_unicode
 from minitrain.data.tokenizer import BYTES
 from minitrain.errors import DataError
 from minitrain.models import Decoder, build_model
@@ -35,7 +36,10 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     if not (options.temperature >= 0 and 0 < options.top_p <= 1 and options.max_new_tokens >= 0):
         parser.error("needs --temperature >= 0, --top-p in (0, 1] and --max-new-tokens >= 0")
+    if not 0 <= options.seed < 2**64:
+        parser.error("--seed must be at least 0 and below 2**64")
 
+    check_unicode("--prompt", options.prompt)
     model, tokenizer = _load(options.path, options.model, options.tokenizer)
     if tokenizer.name == BYTES:
         logger.warning(
@@ -69,6 +73,8 @@ def _load(path: str, name: str, tokenizer_path: str | None) -> tuple[Decoder, To
         read_tensors({key: t.detach() for key, t in model.tensors().items()}, reader.folder)
         stored = None if tokenizer_path else reader.tokenizer()
         return model.eval(), stored or load_tokenizer(from_settings(settings))
+    if Path(path, "hf").is_dir():  # a dump folder with only its export
+        path = str(Path(path, "hf"))
     config = from_settings(settings | {"model.from_pretrained": path})
     pretrained = Pretrained(path, model := build_model(config.model))
     allocate(model, device)

@@ -82,7 +82,7 @@ def _find(name: str) -> Path:
     # A wheel carries the shipped configs inside the package; a checkout keeps them beside it.
     folders = [package / "train_configs", package.parent / "train_configs"]
     shipped = {path.name: path for folder in folders for path in sorted(folder.glob("*.toml"))}
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.exists() and not path.is_dir():
         return path
     if path.parent in (Path(), Path("train_configs")):

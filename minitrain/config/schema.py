@@ -1,5 +1,7 @@
 """Every config key, with its type, default and meaning. `--help` shows the docstrings."""
 
+import os
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -13,11 +15,19 @@ Rate = Annotated[float, Bound("finite and at least 0", lambda value: 0 <= value 
 Seconds = Annotated[float, Bound("above 0 and at most 1e6", lambda value: 0 < value <= 1e6)]
 Share = Annotated[float, Bound("from 0 to 1", lambda value: 0 <= value <= 1)]
 BelowOne = Annotated[float, Bound("at least 0 and below 1", lambda value: 0 <= value < 1)]
+# In TOML's double quotes, the \t of a Windows path is a tab.
+Place = Annotated[
+    str,
+    Bound(
+        "a path with no control character or unknown ~user; write it with / or in 'single quotes'",
+        lambda value: not re.search(r"^~|[\x00-\x1f]", os.path.expanduser(value)),
+    ),
+]
 
 
 @dataclass(frozen=True)
 class Job:
-    dump_folder: str = "outputs"
+    dump_folder: Place = "outputs"
     """Where the run writes."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes CUDA where there is a GPU."""
@@ -35,15 +45,15 @@ class Model:
     """One of the model's named sizes."""
     overrides: dict[str, Any] = field(default_factory=dict)
     """Changes to the architecture, under their Hugging Face `config.json` names."""
-    from_pretrained: str | None = None
+    from_pretrained: Place | None = None
     """A Hugging Face folder or hub id that gives the architecture, weights and tokenizer."""
-    hf_assets_path: str | None = None
+    hf_assets_path: Place | None = None
     """A folder or hub id with `tokenizer.json`. With no tokenizer, text is read as bytes."""
 
 
 @dataclass(frozen=True)
 class Training:
-    dataset: str = "builtin"
+    dataset: Place = "builtin"
     """`builtin`, a file, folder or glob, or a hub dataset."""
     steps: Count = 1000
     """The optimizer step at which the run ends."""
@@ -67,7 +77,7 @@ class Training:
 class Source:
     """One entry of `data.sources`. Keys left unset take their value from `[data]`."""
 
-    dataset: str
+    dataset: Place
     """As `training.dataset`."""
     weight: Positive = 1.0
     """This source's share of the rows, relative to the other weights."""
@@ -84,16 +94,16 @@ class Data:
     text_column: str | None = None
     """The column that holds the text. Unset: `text`, or else the columns of a chat."""
     subset: str | None = None
-    """The subset of a hub dataset."""
+    """The subset of a hub dataset, or a subfolder."""
     split: str = "train"
-    """The split of a hub dataset or of a `save_to_disk` folder."""
+    """The split of a hub dataset or of a folder."""
     max_tokens: Count | None = None
     """Read no more than this many tokens of a source."""
     sources: tuple[Source, ...] = ()
     """A weighted mixture, in place of `training.dataset`: tables with `dataset` and `weight`."""
     document_masks: bool = False
     """Keep packed documents from attending to each other. Always on for chats."""
-    cache_folder: str | None = None
+    cache_folder: Place | None = None
     """Where tokenised data is kept. Unset: `$XDG_CACHE_HOME/minitrain` or `~/.cache/minitrain`."""
 
 
@@ -181,7 +191,7 @@ class Compile:
 class Checkpoint:
     enable: bool = False
     """Save checkpoints, and resume from the newest complete one."""
-    folder: str = "checkpoint"
+    folder: Place = "checkpoint"
     """Where they go, inside `job.dump_folder`."""
     interval: Count = 500
     """Steps between saves. The last step is always saved."""
@@ -191,7 +201,7 @@ class Checkpoint:
     """Either async mode writes in the background, from a copy that is pinned on a GPU host."""
     load_step: Annotated[int, Bound("at least -1", lambda value: value >= -1)] = -1
     """The step to resume from. -1 is the newest."""
-    initial_load_path: str | None = None
+    initial_load_path: Place | None = None
     """Another run's `step-N` folder to start from, while this run has no checkpoint."""
     initial_load_model_only: bool = True
     """Take only the weights from `initial_load_path`, and start at step 0."""
@@ -209,12 +219,14 @@ class Checkpoint:
 class Validation:
     enable: bool = False
     """Validate every `freq` steps and after the last."""
-    dataset: str | None = None
+    dataset: Place | None = None
     """A source of its own, as `training.dataset`."""
     subset: str | None = None
     """The subset of a hub dataset. Unset: `data.subset`, if both name the same dataset."""
     split: str | None = None
     """Its split. Unset: `validation` where the dataset has one."""
+    text_column: str | None = None
+    """The column that holds its text. Unset: as for training."""
     fraction: BelowOne = 0.0
     """In place of `dataset`: hold out this share of each training source, from its end."""
     freq: Count = 100
@@ -229,7 +241,7 @@ class Metrics:
     """Steps between log lines. The first and the last step are always logged."""
     enable_tensorboard: bool = True
     """Write TensorBoard events."""
-    save_tb_folder: str = "tb"
+    save_tb_folder: Place = "tb"
     """Where they go, inside `job.dump_folder`."""
     log_layer_grad_norms: bool = False
     """Also send each layer's gradient norm to TensorBoard."""
@@ -243,7 +255,7 @@ class Profiling:
     """Write a Chrome trace of every `profile_freq`-th step."""
     profile_freq: Count = 10
     """Steps between traces."""
-    save_traces_folder: str = "profile_traces"
+    save_traces_folder: Place = "profile_traces"
     """Where they go, inside `job.dump_folder`."""
 
 

@@ -1,21 +1,39 @@
 """Keys of torchtitan 0.2 for things that minitrain lacks."""
 
+import json
 from typing import Any
 
 from minitrain.config.values import convert
 from minitrain.errors import ConfigError
 
-# Each key maps to its type and the value that means "off". `None` marks a setting that matters
-# only while one of the others is on, and may therefore hold anything.
-LACKING: dict[str, tuple[Any, Any] | None] = {
-    "metrics.enable_wandb": (bool, False),
-    "model.converters": (tuple[str, ...], ()),
-    "parallelism.enable_async_tensor_parallel": (bool, False),
-    "profiling.enable_memory_snapshot": (bool, False),
+# Each key maps to the value that means "off", or what minitrain does anyway. `None` marks a setting
+# that changes no result, or matters only while one of the others is on, and may hold anything.
+LACKING: dict[str, Any] = {
+    "checkpoint.create_seed_checkpoint": False,
+    "checkpoint.enable_first_step_checkpoint": False,
+    "checkpoint.exclude_from_loading": (),
+    "checkpoint.initial_load_in_hf": False,
+    "checkpoint.initial_load_in_hf_quantized": False,
+    "checkpoint.load_only": False,
+    "compile.backend": "inductor",
+    "debug.moe_force_load_balance": False,
+    "fault_tolerance.enable": False,
+    "memory_estimation.enable": False,
+    "metrics.enable_wandb": False,
+    "metrics.save_for_all_ranks": False,
+    "model.converters": (),
+    "optimizer.early_step_in_backward": False,
+    "optimizer.implementation": "fused",
+    "parallelism.disable_loss_parallel": False,
+    "parallelism.enable_async_tensor_parallel": False,
+    "parallelism.expert_parallel_comm_backend": "standard",
+    "profiling.enable_memory_snapshot": False,
     "profiling.save_memory_snapshot_folder": None,
-    "quantize.grouped_mm.float8": None,
-    "quantize.linear.float8": None,
-    "training.enable_cpu_offload": (bool, False),
+    "quantize": None,
+    "training.dtype": "float32",
+    "training.enable_cpu_offload": False,
+    "training.gc_freq": None,
+    "training.mixed_precision_reduce": "float32",
 }
 
 
@@ -26,9 +44,13 @@ def drop_lacking(settings: dict[str, Any]) -> dict[str, Any]:
         name = next((name for name in LACKING if f"{key}.".startswith(f"{name}.")), None)
         if name is None:
             kept[key] = value
-        elif (switch := LACKING[name]) and convert(value, switch[0], key) != switch[1]:
+        elif (off := LACKING[name]) is not None and _read_like(off, value, key) != off:
             raise ConfigError(
                 f"{key} asks for a torchtitan feature that minitrain does not have. "
-                "Switch it off or remove the key."
+                f"Set it to {json.dumps(off)}, or remove the key."
             )
     return kept
+
+
+def _read_like(off: Any, value: Any, key: str) -> Any:
+    return convert(value, tuple[str, ...] if isinstance(off, tuple) else type(off), key)

@@ -18,7 +18,7 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 @dataclasses.dataclass(frozen=True)
 class Bound:
-    """A limit on a number, for use in `Annotated`."""
+    """A limit on a value, for use in `Annotated`."""
 
     text: str
     holds: Callable[[Any], bool]

@@ -1,24 +1,30 @@
 """Read a source as documents: texts or conversations."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from minitrain.data.formats import (
+    FORMATS,
     ROW_READERS,
+    TABLES,
     TEXT_BLOCK,
     Progress,
     Rows,
-    dataset_rows,
     format_of,
     reading,
     text_blocks,
 )
 from minitrain.data.sources import Source
+from minitrain.data.tables import dataset_rows, table_rows
 from minitrain.data.template import Message
 from minitrain.errors import DataError, listed
+
+MESSAGES_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
 
 
 class Text(NamedTuple):
@@ -49,12 +55,28 @@ def read_documents(source: Source, skipped: Counter[str], progress: Progress) ->
         yield from _from_rows(_dataset(source), source.text_column, skipped)
     else:
         for path in source.files:
-            if read := ROW_READERS.get(format_of(path)):
-                yield from _from_rows(read(path, progress), source.text_column, skipped)
-            elif first := next(blocks := text_blocks(path, progress), ""):
-                yield Text(str(path), chain([first], blocks))
-            else:
-                skipped["empty files"] += 1
+            yield from _from_file(path, source, skipped, progress)
+
+
+def _from_file(
+    path: Path, source: Source, skipped: Counter[str], progress: Progress
+) -> Iterator[Document]:
+    if format_of(path) in TABLES:
+        yield from _from_rows(table_rows(path, _columns(source)), source.text_column, skipped)
+        progress(path.stat().st_size)
+    elif read := ROW_READERS.get(format_of(path)):
+        yield from _from_rows(read(path, progress), source.text_column, skipped)
+    elif not (first := next(blocks := text_blocks(path, progress), "")):
+        skipped["empty files"] += 1
+    elif first.startswith('{"') and format_of(path) not in FORMATS:
+        raise DataError(f"{path} may be JSON Lines or plain text. Name it .jsonl or .txt.")
+    else:
+        yield Text(str(path), chain([first], blocks))
+
+
+def _columns(source: Source) -> set[str]:
+    """Those that may be needed, in lower case."""
+    return {(source.text_column or "text").lower(), "messages", "prompt", "completion", "tools"}
 
 
 def _dataset(source: Source) -> Rows:
@@ -71,7 +93,7 @@ def _dataset(source: Source) -> Rows:
             dataset = datasets.load_from_disk(str(source.path))
         if isinstance(dataset, dict):
             dataset = dataset[source.choose_split([str(split) for split in dataset])]
-        yield from dataset_rows(dataset, source.dataset)
+        yield from dataset_rows(dataset, source.dataset, _columns(source))
 
 
 def _from_rows(rows: Rows, column: str | None, skipped: Counter[str]) -> Iterator[Document]:
@@ -87,26 +109,29 @@ def _document(place: str, row: Any, column: str | None) -> Document | None:
         return _text(place, row or "")
     if not isinstance(row, dict):
         raise DataError(f"{place} is {row!r:.60}, where an object with a text should be.")
-    if column is None and "text" not in row:
-        if "messages" in row:
-            return _conversation(place, row, "messages")
-        if "prompt" in row and "completion" in row:
-            return _pair(place, row)
+    # A spreadsheet's header may say Text or TEXT.
+    cells = {name.lower(): cell for name, cell in row.items()} | row
+    if column is None and cells.get("text") is None:
+        if _is_empty(cells.get("messages")) and "prompt" in cells and "completion" in cells:
+            return _pair(place, cells)
+        if "messages" in cells:
+            return _conversation(place, cells, "messages")
     name = column or "text"
-    if name not in row:  # a spreadsheet's header may say Text or TEXT
-        name = next((other for other in row if other.lower() == name.lower()), name)
-    if name not in row:
+    if name not in cells and name.lower() in cells:
+        name = name.lower()
+    if name not in cells:
         if all(map(_is_empty, row.values())):
             return None
         raise DataError(
             f'{place} has no column "{name}". It has {listed(map(repr, row), limit=30)}. '
-            "Choose one with data.text_column. A chat has messages, or prompt and completion."
+            "Choose one with data.text_column or validation.text_column. "
+            "A chat has messages, or prompt and completion."
         )
-    if name == "messages" or isinstance(row[name], list):
-        return _conversation(place, row, name)
-    if not isinstance(row[name], str | None):
-        raise DataError(f'{place}: "{name}" is {row[name]!r:.60}, which is not a string.')
-    return _text(place, row[name] or "")
+    if name == "messages" or isinstance(cells[name], list):
+        return _conversation(place, cells, name)
+    if not isinstance(cells[name], str | None):
+        raise DataError(f'{place}: "{name}" is {cells[name]!r:.60}, which is not a string.')
+    return _text(place, cells[name] or "")
 
 
 def _text(place: str, text: str) -> Text | None:
@@ -127,14 +152,15 @@ def _pair(place: str, row: dict[str, Any]) -> Conversation | None:
     if _is_empty(row["completion"]):
         return None
     columns = {"prompt": "user", "completion": "assistant"}
+    in_json = all(MESSAGES_IN_JSON.match(str(row[column])) for column in columns)
+    is_text = {column: isinstance(row[column], str | None) and not in_json for column in columns}
     prompt, completion = (
         [{"role": role, "content": row[column] or ""}]
-        if isinstance(row[column], str | None)
+        if is_text[column]
         else _messages(place, row, column)
         for column, role in columns.items()
     )
-    is_pair = all(isinstance(row[column], str | None) for column in columns)
-    return Conversation(place, prompt, completion, _tools(place, row), is_pair)
+    return Conversation(place, prompt, completion, _tools(place, row), all(is_text.values()))
 
 
 def _messages(place: str, row: dict[str, Any], column: str) -> list[Message]:
@@ -149,9 +175,9 @@ def _messages(place: str, row: dict[str, Any], column: str) -> list[Message]:
                 f'{place}: "{column}" must be a list of objects with "role" and "content", '
                 f"but it holds {message or messages!r:.80}."
             )
-    # Parquet and Arrow give every message the keys of all the others, set to null.
+    # A file that was once a table gives every message the keys of all the others, set to null.
     return [
-        {"content": None} | {key: value for key, value in message.items() if value is not None}
+        {key: value for key, value in message.items() if value is not None or key == "content"}
         for message in messages
     ]
 

@@ -143,12 +143,16 @@ def _chats(
             answers = [(len(prompt[0]["content"]), len(text))]
         else:
             try:
-                text, answers = tokenizer.template.render_with_answers(prompt + rest, tools)
+                template = tokenizer.template(with_tools=tools is not None)
+                text, answers = template.render_with_answers(prompt + rest, tools)
             except DataError as error:
                 raise DataError(f"{place}: {error}") from None
             del answers[: sum(message["role"] == "assistant" for message in prompt)]
         check_unicode(place, text)
-        yield Chat(text, answers)
+        if any(begin < end for begin, end in answers):
+            yield Chat(text, answers)
+        else:
+            skipped["conversations in which the template shows no answer"] += 1
 
 
 def _encode_chats(chats: list[Chat], tokenizer: Tokenizer) -> Corpus:

@@ -1,16 +1,14 @@
-"""Read each file format as a stream of text or of rows."""
+"""Tell file formats apart, and read those that are text as a stream of text or of rows."""
 
 import bz2
 import contextlib
 import csv
-import glob
 import gzip
 import io
 import itertools
 import json
 import lzma
-import shutil
-import tempfile
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -36,12 +34,14 @@ DECOMPRESS: dict[str, Callable[[Any], Any]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": _unzstd,
+    ".zstd": _unzstd,
 }
 
 
 def format_of(path: Path) -> str:
-    """The suffix that names the format: `.jsonl` for `a.jsonl` and for `a.JSONL.gz`."""
-    return (Path(path.stem) if path.suffix.lower() in DECOMPRESS else path).suffix.lower()
+    """The suffix that names the format: `.jsonl` for `a.jsonl` and for `a.JSONL-0-of-2.gz`."""
+    plain = Path(path.stem) if path.suffix.lower() in DECOMPRESS else path
+    return re.sub(r"-\d+-of-\d+$", "", plain.suffix.lower())
 
 
 @contextlib.contextmanager
@@ -64,39 +64,6 @@ def text_blocks(path: Path, progress: Progress) -> Iterator[str]:
     with _open(path, progress, newline=None) as file:
         while block := file.read(TEXT_BLOCK):
             yield block
-
-
-def dataset_rows(dataset: Any, name: object) -> Rows:
-    """The rows of a `datasets.Dataset` or `IterableDataset`."""
-    batches = dataset.iter(batch_size=256)
-    rows = (dict(zip(batch, cells)) for batch in batches for cells in zip(*batch.values()))
-    for number, row in enumerate(rows, 1):
-        yield f"{name}, row {number}", row
-
-
-def _table_rows(path: Path, progress: Progress) -> Rows:
-    import datasets
-
-    # Reading a local file should not report a download to the hub.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    builder = "parquet" if format_of(path) == ".parquet" else "arrow"
-    with reading(path), tempfile.TemporaryDirectory() as scratch:
-        plain = glob.escape(str(_unpacked(path, Path(scratch)).absolute()))
-        stream = datasets.load_dataset(builder, data_files=plain, streaming=True, cache_dir=scratch)
-        yield from dataset_rows(stream["train"], path)
-    progress(path.stat().st_size)
-
-
-def _unpacked(path: Path, scratch: Path) -> Path:
-    """A table as a plain file, since its reader jumps about in it."""
-    with path.open("rb") as file:
-        # With pandas, `.parquet.gz` often names a plain file whose columns are compressed.
-        if path.suffix.lower() not in DECOMPRESS or file.read(4) == b"PAR1":
-            return path
-        file.seek(0)
-        with (scratch / path.stem).open("wb") as plain:
-            shutil.copyfileobj(DECOMPRESS[path.suffix.lower()](file), plain)
-    return scratch / path.stem
 
 
 # JSON and CSV bypass `datasets`. Its readers guess types, which rewrites texts such as
@@ -140,10 +107,11 @@ def _csv_rows(path: Path, progress: Progress) -> Rows:
         line, header = next(filled, (0, ""))
         # The header shows the file's dialect, since its names hold no separator.
         separator = "\t" if format_of(path) == ".tsv" else max(",;\t", key=header.count)
+        _, *later_names = next(csv.reader([header], delimiter=separator)) or [""]
         reader = csv.reader(
             itertools.chain([header], lines),
             delimiter=separator,
-            skipinitialspace=f"{separator} " in header,
+            skipinitialspace=any(name.startswith(" ") for name in later_names),
             strict=True,
         )
         above = line - 1
@@ -155,7 +123,7 @@ def _csv_rows(path: Path, progress: Progress) -> Rows:
             for cells in reader:
                 if "".join(cells).strip() and len(cells) != len(columns):
                     raise csv.Error(f"it has {len(cells)} cells, and the header {len(columns)}")
-                if cells:
+                if cells and not _repeats_header(cells, columns):
                     yield f"{path}, line {line}", dict(zip(columns, cells))
                 line = above + reader.line_num + 1
         except csv.Error as error:
@@ -163,6 +131,12 @@ def _csv_rows(path: Path, progress: Progress) -> Rows:
                 f"{path}, line {line} is not a valid row: {error}. The header comes first, and a "
                 f"text with {separator!r}, a quote or a line break stands in double quotes."
             ) from None
+
+
+def _repeats_header(cells: list[str], columns: list[str]) -> bool:
+    """As in files joined with `cat`. A lone cell may be a text, unless a new file's mark leads."""
+    is_alike = [cell.strip('\ufeff" ') for cell in cells] == columns
+    return is_alike and (len(cells) > 1 or cells[0].startswith("\ufeff"))
 
 
 class _CountedFile(io.FileIO):
@@ -183,17 +157,15 @@ def _open(path: Path, progress: Progress, newline: str | None) -> Iterator[IO[st
 
 
 ROW_READERS = {
-    ".jsonl": _json_lines_rows,
-    ".ndjson": _json_lines_rows,
+    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines", ".jl"], _json_lines_rows),
     ".json": _json_rows,
     ".csv": _csv_rows,
     ".tsv": _csv_rows,
-    ".parquet": _table_rows,
-    ".arrow": _table_rows,
 }
-FORMATS = [".txt", ".text", ".md", *ROW_READERS, ".npy"]
+TABLES = {".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow"}
+FORMATS = [".txt", ".text", ".md", *ROW_READERS, *TABLES, ".npy"]
 NOT_TEXT = {
-    **dict.fromkeys([".zip", ".tar", ".tgz", ".7z"], "Unpack it, and give the folder."),
+    **dict.fromkeys([".zip", ".tar", ".tgz", ".7z", ".lz4"], "Unpack it, and give that."),
     **dict.fromkeys([".bin", ".npy", ".npz", ".pt"], "Save token ids as a plain .npy array."),
     **dict.fromkeys([".xls", ".xlsx", ".ods"], "Save it as CSV in UTF-8."),
 }

@@ -21,6 +21,7 @@ from minitrain.errors import DataError, MinitrainError
 logger = logging.getLogger(__name__)
 
 LARGE_STREAM = 100_000_000
+OLDER_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 def load_tokenizer(config: Config) -> Tokenizer:
@@ -43,7 +44,12 @@ def _find_tokenizer(config: Config) -> Tokenizer:
         if (folder / "tokenizer.json").exists():
             return Tokenizer.from_folder(folder, name)
         if assets:
-            raise DataError(f'{key} = "{assets}" has no tokenizer.json.')
+            raise DataError(f'{key} = "{name}" has no tokenizer.json.')
+        if any((folder / file).exists() for file in OLDER_TOKENIZER_FILES):
+            raise DataError(
+                f'{key} = "{name}" has a tokenizer, but not as tokenizer.json. Load and save it '
+                "with transformers' AutoTokenizer, and give that folder as model.hf_assets_path."
+            )
     for source in training_sources(config):
         with reading(source):
             if (source.path / MANIFEST).is_file():
@@ -75,7 +81,7 @@ def load_data(
     needed_rows = mixture.counts(config.training.steps * global_batch_size)
     training_share = 1 - Fraction(str(config.validation.fraction))
     hub_limits: dict[str, int] = {}
-    training, validation = [], []
+    training, validation, openings = [], [], set()
     for source, name, rows in zip(sources, _distinct_names(sources), needed_rows):
         needed = math.ceil((max(1, rows) * config.training.seq_len + 1) / training_share)
         if streams := source.kind == "hub" and source.max_tokens is None:
@@ -87,6 +93,7 @@ def load_data(
                 f"{name}: the run needs {needed:,} tokens but keeps to the checkpoint's "
                 f"{hub_limits[name]:,}, so that the order stays the same. Data will repeat."
             )
+        openings.add(_opening(corpus))
         end = corpus.cut(source.max_tokens)
         split = corpus.cut(int(end * training_share))
         training.append(_samples(config, source, name, corpus, 0, split, is_training=True))
@@ -97,12 +104,18 @@ def load_data(
             rows = config.validation.steps * global_batch_size
             source = _limit_stream(source, rows * config.training.seq_len + 1)
         corpus = open_corpus(source, tokenizer, config.data.cache_folder)
+        if _opening(corpus) in openings:
+            logger.warning(f"{source} begins as the training data does. Is it held out?")
         validation.append(_samples(config, source, source.name, corpus, 0, len(corpus.tokens)))
     for samples in validation:
         samples.digest(vocab_size)  # for its check of the token ids
 
     used = tokenizer if tokenises or tokenizer.name != BYTES else None
     return TrainingData(config, used, vocab_size, mixture, training, validation, hub_limits)
+
+
+def _opening(corpus: Corpus) -> tuple[int, ...]:
+    return tuple(corpus.tokens[0 : min(len(corpus.tokens), 4096)].tolist())
 
 
 def _distinct_names(sources: list[Source]) -> list[str]:

@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 FILE_SUFFIXES = {*FORMATS, *DECOMPRESS, *NOT_TEXT}
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 NOT_DATA = {"README", "LICENSE", "DATASET_INFO", "DATASET_INFOS"}
-SPLIT_NAME = re.compile(r"(train|test|val|valid|validation|dev)([-_]?\d.*|\..*)?")
 
 
 @dataclass(frozen=True)
@@ -53,11 +52,12 @@ class Source:
             return self.split or "validation"
         if self.split is None and len(splits) == 1:
             return splits[0]
+        raise self.no_split(splits)
+
+    def no_split(self, splits: list[str]) -> DataError:
         key = "validation.split" if self.key.startswith("validation") else "data.split"
-        raise DataError(
-            f'{self} has no split "{self.split or "validation"}". '
-            f"Set {key} to {listed(splits, 'or')}."
-        )
+        advice = f"Set {key} to {listed(splits, 'or')}" if splits else f"Leave {key} unset"
+        return DataError(f'{self} has no split "{self.split or "validation"}". {advice}.')
 
 
 def training_sources(config: Config) -> list[Source]:
@@ -91,7 +91,7 @@ def validation_source(config: Config) -> Source | None:
         validation.dataset,
         subset=validation.subset or (twins[0].subset if twins else None),
         split=validation.split,
-        text_column=twins[0].text_column if twins else config.data.text_column,
+        text_column=validation.text_column or (twins[0] if twins else config.data).text_column,
     )
 
 
@@ -106,6 +106,11 @@ def _locate(source: Source) -> Source:
         return source
     if not source.dataset.strip():
         raise DataError(f"{source.key} is empty. Give a file, a folder, a glob or a hub dataset.")
+    if "[" in (source.split or ""):
+        raise DataError(
+            f'{source}: the split "{source.split}" cannot be sliced. '
+            "Use data.max_tokens or validation.fraction."
+        )
     if not source.path.exists():
         source = _from_torchtitan(source)
     path = source.path
@@ -150,10 +155,13 @@ def _from_torchtitan(source: Source) -> Source:
 
 
 def _folder_files(source: Source) -> list[Path]:
-    folder = source.path
+    folder = source.path / (source.subset or "")
+    if not folder.is_dir():
+        raise DataError(f'{source} has no folder for the subset "{source.subset}".')
     # Unlike Path.rglob, this follows linked folders and passes over hidden ones.
-    names = sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)))
-    names = [name for name in names if not (folder / name).is_dir()]
+    found = sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)))
+    once = {(folder / name).resolve(): name for name in reversed(found)}
+    names = sorted(name for path, name in once.items() if not path.is_dir())
     data = [
         name for name in names if format_of(name) in FORMATS and name.stem.upper() not in NOT_DATA
     ]
@@ -161,17 +169,41 @@ def _folder_files(source: Source) -> list[Path]:
         raise DataError(
             f"{source} holds no {listed(FORMATS, 'or', 20)} file. A glob reads other files as text."
         )
-    splits = sorted({split for name in data if (split := _split_of(name))})
-    if "train" in splits and len(splits) > 1:
-        chosen = source.choose_split(splits)
-        data = [name for name in data if _split_of(name) == chosen]
+    data = _files_of_split(source, data)
     if left_out := sorted(set(names) - set(data)):
         logger.info(f"{source.name}: not reading {listed(left_out, limit=4)}.")
     return [folder / name for name in data]
 
 
+def _files_of_split(source: Source, names: list[Path]) -> list[Path]:
+    """All of them, unless they are named after splits or the user has asked for one."""
+    split_of = {name: _split_of(name) for name in names}
+    splits = sorted(set(filter(None, split_of.values())))
+    if source.split not in (None, "train"):
+        word = _word(re.escape(source.split))
+        chosen = [name for name in names if split_of[name] == source.split]
+        chosen = chosen or [name for name in names if word.search(str(name))]
+        if not chosen:
+            raise source.no_split(splits)
+        return chosen
+    # A file in another format, such as meta.json beside Parquet, is no part of any split.
+    formats = {format_of(name) for name in names if split_of[name]}
+    unplaced = [name for name in names if not split_of[name] and format_of(name) in formats]
+    if len(splits) < 2 or (unplaced and "train" not in splits):
+        return names
+    if unplaced:
+        raise DataError(
+            f"{source} has files named after the splits {listed(splits)}, and others that are not: "
+            f"{listed(unplaced, limit=4)}. Choose the files with a glob."
+        )
+    split = source.choose_split(splits)
+    return [name for name in names if split_of[name] == split]
+
+
 def _split_of(name: Path) -> str | None:
-    for part in name.parts:
-        if match := SPLIT_NAME.fullmatch(part):
-            return match[1] if match[1] in ("train", "test") else "validation"
-    return None
+    found = _word("(train)(?:ing)?|(test)|val|valid|validation|dev|eval").search(str(name))
+    return found and (found[1] or found[2] or "validation").lower()
+
+
+def _word(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])(?:{pattern})(?![a-z])", re.IGNORECASE)

@@ -31,7 +31,7 @@ class ChatTemplate:
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
         # {% generation %} blocks become filter blocks that mark their output.
-        source, self._tags = GENERATION_TAG.subn(
+        source = GENERATION_TAG.sub(
             lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source
         )
         try:
@@ -48,12 +48,12 @@ class ChatTemplate:
 
     def render_with_answers(self, messages: list[Message], tools: Any) -> tuple[str, list[Span]]:
         """The text, and the span of each assistant's turn in it, end of turn included."""
-        if not self._tags:
-            text = self.render(messages, tools)
+        marked = self._marked(messages, tools)
+        if OPEN not in marked:
             turns = [turn for turn, said in enumerate(messages) if said["role"] == "assistant"]
-            return text, [self._answer(text, messages, tools, turn) for turn in turns]
+            return marked, [self._answer(marked, messages, tools, turn) for turn in turns]
         text, spans = "", []
-        for number, part in enumerate(re.split(f"[{OPEN}{CLOSE}]", self._marked(messages, tools))):
+        for number, part in enumerate(re.split(f"[{OPEN}{CLOSE}]", marked)):
             if number % 2:
                 spans.append((len(text), len(text) + len(part)))
             text += part
@@ -63,8 +63,12 @@ class ChatTemplate:
     def turn_ends(self) -> tuple[str, str]:
         """What closes an answer within a conversation, and what closes the last one."""
         question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}
-        last = self.render([question, answer]).partition(MARK)[2]
-        inner = self.render([question, answer, question]).partition(MARK)[2]
+        try:
+            self.render(opening := [question])
+        except DataError:  # some templates insist on a system message
+            opening = [{"role": "system", "content": "!"}, question]
+        last = self.render([*opening, answer]).partition(MARK)[2]
+        inner = self.render([*opening, answer, question]).partition(MARK)[2]
         shared = _shared_start(inner, last)
         return self._through_first_token(shared), self._through_first_token(last)
 
@@ -78,7 +82,7 @@ class ChatTemplate:
         start = said_until = len(prompt) if prompt and text.startswith(prompt) else -1
         # Swapping the content for a mark shows where it stands. A search for it could find a
         # quotation, or nothing where the template trims it.
-        if isinstance(messages[turn]["content"], str):
+        if isinstance(messages[turn].get("content"), str):
             swapped = [*messages[:turn], messages[turn] | {"content": MARK}, *messages[turn + 1 :]]
             before, mark, after = self.render(swapped, tools).partition(MARK)
             if mark and start < 0:

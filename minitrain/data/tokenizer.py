@@ -21,6 +21,7 @@ FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "generation_config.json",
+    "additional_chat_templates/*.jinja",
 ]
 
 
@@ -68,6 +69,12 @@ class Tokenizer:
         try:
             if (template := folder / "chat_template.jinja").is_file():
                 settings["chat_template"] = template.read_text("utf-8-sig")
+            if others := sorted(folder.glob("additional_chat_templates/*.jinja")):
+                files = {"default": template} | {path.stem: path for path in others}
+                settings["chat_template"] = [
+                    {"name": name, "template": path.read_text("utf-8-sig")}
+                    for name, path in files.items()
+                ]
             definition = (folder / "tokenizer.json").read_text("utf-8-sig")
             return cls(definition, settings, name or str(path))
         except Exception as error:  # `tokenizers` raises the base class
@@ -107,7 +114,7 @@ class Tokenizer:
     def encode_prompt(self, text: str, chat: bool = False) -> list[int]:
         """The tokens for a model to continue: a document's beginning, or a user's message."""
         if chat:
-            rendered = self.template.render([{"role": "user", "content": text}], prompt=True)
+            rendered = self.template().render([{"role": "user", "content": text}], prompt=True)
             return self.encode_rendered([rendered])[0].ids
         ids = self.document_start + self.encode_texts([text])[0].tolist()
         # Where nothing opens a document, the end of the one before it does.
@@ -131,7 +138,7 @@ class Tokenizer:
         """The tokens that end a text or a turn."""
         stops = {*self.document_end, *self._settings.get("stop_token_ids", [])}
         with contextlib.suppress(DataError):  # without a usable template there are no turns
-            closing = self.template.turn_ends[1]
+            closing = self.template().turn_ends[1]
             stops |= {id_ for id_, token in self._added.items() if closing.endswith(token)}
         return sorted(stops)
 
@@ -139,17 +146,27 @@ class Tokenizer:
     def has_template(self) -> bool:
         return bool(self._settings.get("chat_template"))
 
-    @cached_property
-    def template(self) -> ChatTemplate:
-        source = self._settings.get("chat_template")
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        if not source:
+    def template(self, with_tools: bool = False) -> ChatTemplate:
+        """Of several named ones, the one that `transformers` would choose."""
+        templates = self._templates
+        if not (chosen := (with_tools and templates.get("tool_use")) or templates.get("default")):
             raise DataError(
                 f"A chat needs a chat template, and the tokenizer ({self.name}) has none. Use an "
                 "instruction-tuned model's tokenizer, or put a chat_template.jinja in its folder."
             )
-        return ChatTemplate(source, self._named, list(self._added.values()))
+        return chosen
+
+    @cached_property
+    def _templates(self) -> dict[str, ChatTemplate]:
+        sources = self._settings.get("chat_template")
+        if isinstance(sources, list):
+            sources = {entry["name"]: entry["template"] for entry in sources}
+        named = sources if isinstance(sources, dict) else {"default": sources}
+        return {
+            name: ChatTemplate(source, self._named, list(self._added.values()))
+            for name, source in named.items()
+            if source and name in ("default", "tool_use")
+        }
 
     @cached_property
     def _added(self) -> dict[int, str]:

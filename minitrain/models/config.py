@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
-from minitrain.config.values import build, key_types
+from minitrain.config.values import build, convert, key_types
 from minitrain.errors import ConfigError, listed
 from minitrain.nn import Rope
 
@@ -22,6 +22,7 @@ _BOOKKEEPING = {
     "torch_dtype", "transformers.js_config", "transformers_version", "use_cache",
 }  # fmt: skip
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the old spelling and the new
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,9 @@ class DecoderConfig:
         """Refuse sizes that make no model."""
         self.require_positive(*(f.name for f in dataclasses.fields(DecoderConfig)))
         self.require_multiple("num_attention_heads", "num_key_value_heads")
+        rope = self.rope_parameters
+        if not (rope.rope_theta > 1 and (rope.factor is None or rope.factor > 0)):
+            raise ConfigError("The model's rope_theta must be above 1, and its factor above 0.")
         if self.rotary_size % 2 or not self.rotary_size:
             raise ConfigError(
                 f"The model's rotary head size is {self.rotary_size}, but must be 2, 4, 6, ... "
@@ -89,6 +93,11 @@ class DecoderConfig:
         for name in names:
             if type(value := getattr(self, name)) in (int, float) and not value > 0:
                 raise ConfigError(f"The model's {name} = {value} must be above 0.")
+
+    def require_not_negative(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) < 0:
+                raise ConfigError(f"The model's {name} = {value} must be at least 0.")
 
     def require_multiple(self, whole: str, part: str) -> None:
         if getattr(self, whole) % (getattr(self, part) or 1):
@@ -132,25 +141,31 @@ class DecoderConfig:
         return build(cls, known, f"{source}: ")
 
     def overridden(self: C, overrides: Mapping[str, Any]) -> C:
-        table, changes = dataclasses.asdict(self), dict(overrides)
-        if "rope_scaling" in changes:  # the old spelling replaces all but the base
-            table["rope_parameters"] = {"rope_theta": self.rope_parameters.rope_theta}
-        if "rope_theta" in changes:
-            table["rope_parameters"]["rope_theta"] = changes.pop("rope_theta")
-        if isinstance(changes.get("rope_parameters"), Mapping):
-            changes["rope_parameters"] = table["rope_parameters"] | changes["rope_parameters"]
-        prefix = "model.overrides."
-        return build(type(self), self._normalised(table | changes, prefix), prefix)
+        table, changes, prefix = dataclasses.asdict(self), dict(overrides), "model.overrides."
+        rope = table["rope_parameters"]
+        for key in filter(changes.__contains__, _ROPE_KEYS):
+            change = _rope_table(changes.pop(key), prefix + key)
+            # A type in the old spelling starts afresh, as does "none".
+            if not change or (key == "rope_scaling" and "rope_type" in change):
+                rope = {"rope_theta": rope["rope_theta"]}
+            rope |= change
+            if "factor" in change and rope.get("rope_type", "default") == "default":
+                raise ConfigError(f"{prefix}{key}.factor does nothing without a rope_type.")
+        rope["rope_theta"] = changes.pop("rope_theta", rope["rope_theta"])
+        table |= changes | {"rope_parameters": rope}
+        return build(type(self), self._normalised(table, prefix), prefix)
 
     @classmethod
     def _normalised(cls, table: dict[str, Any], prefix: str) -> dict[str, Any]:
         """`table` with one spelling of the rope settings and without the options in `ONLY`."""
-        old, new = table.pop("rope_scaling", None), table.pop("rope_parameters", None) or {}
-        if not isinstance(new, Mapping):
-            raise ConfigError(f"{prefix}rope_parameters must be a table.")
-        theta = table.pop("rope_theta", None) or new.get("rope_theta") or Rope.rope_theta
-        rope = {"rope_theta": theta, **(old if isinstance(old, Mapping) else new)}
-        kind = rope.setdefault("rope_type", rope.pop("type", "default"))
+        old, new = (_rope_table(table.pop(key, None), prefix + key) for key in _ROPE_KEYS)
+        theta = table.pop("rope_theta", None)
+        rope = {"rope_theta": Rope.rope_theta if theta is None else theta, **(old or new)}
+        if theta is None and new.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
+            raise ConfigError(
+                f"{prefix}rope_scaling hides rope_parameters and its rope_theta. Keep one of them."
+            )
+        kind = rope.setdefault("rope_type", "default")
         if "partial_rotary_factor" in rope:
             table["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
         if kind in ("linear", "llama3", "yarn") and rope.get("factor") is None:
@@ -167,3 +182,10 @@ class DecoderConfig:
                     f"{prefix}{key} = {value!r} is not implemented; only {allowed} is."
                 )
         return table | {"rope_parameters": rope}
+
+
+def _rope_table(value: Any, key: str) -> dict[str, Any]:
+    table = convert(value, dict[str, Any] | None, key) or {}
+    if "type" in table:
+        table.setdefault("rope_type", table.pop("type"))
+    return table

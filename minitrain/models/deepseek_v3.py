@@ -69,6 +69,7 @@ class DeepSeekConfig(DecoderConfig):
         self.require_positive("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "v_head_dim")
         self.require_positive("moe_intermediate_size", "n_routed_experts", "num_experts_per_tok")
         self.require_positive("n_group", "topk_group")
+        self.require_not_negative("qk_nope_head_dim", "n_shared_experts", "first_k_dense_replace")
         self.require_multiple("n_routed_experts", "n_group")
         if self.kv_heads != self.num_attention_heads:
             raise ConfigError(

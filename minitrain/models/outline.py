@@ -29,9 +29,10 @@ class Outline:
         def stand_ins(tensors: dict[str, Any]) -> dict[str, Tensor]:
             return {name: t.detach().requires_grad_(t.requires_grad) for name, t in tensors.items()}
 
+        longest = max(model.config.max_position_embeddings, seq_len)
         return cls(
             spec=model.spec,
-            hf_config=hf.describe(model),
+            hf_config=hf.describe(model) | {"max_position_embeddings": longest},
             parameters=stand_ins(dict(model.named_parameters())),
             tensors=stand_ins(model.tensors()),
             experts={layer: router.n_experts for layer, router in model.routers().items()},

@@ -99,6 +99,11 @@ def test_plan_gives_the_bytes_of_a_real_run(ranks, model, extra, tmp_path):
         ("--config llama3_70b --world-size 64 --device-memory 80GB", "It fits"),
         ("--config deepseek_v3_671b --world-size 2048 --device-memory 80GB", "It fits"),
         (
+            "--config debug --parallelism.tensor_parallel_degree 2 --device-memory 1 "
+            "--parallelism.pipeline_parallel_degree 2",
+            "It fits",
+        ),
+        (
             "--config llama3_8b --world-size 64 --device-memory 20",
             "--activation_checkpoint.mode full would save the most",
         ),
@@ -138,7 +143,7 @@ def test_export_in_shards_equals_the_runs_own(run, tmp_path):
         export.main(arguments)
 
 
-def test_generate_from_a_checkpoint_and_from_its_export(run, capsys):
+def test_generate_from_a_checkpoint_and_from_its_export(run, tmp_path, capsys):
     def sample(path, *options):
         generate.main([str(path), "--prompt", "The", "--max-new-tokens", "12", *options])
         return capsys.readouterr().out
@@ -149,3 +154,5 @@ def test_generate_from_a_checkpoint_and_from_its_export(run, capsys):
         sample(run / "checkpoint/step-3", "--temperature", "0") == tokenizer.decode(ids[0]) + "\n"
     )
     assert sample(run) == sample(run / "hf") != sample(run, "--seed", "1")
+    shutil.copytree(run / "hf", tmp_path / "hf")
+    assert command("generate", tmp_path, "--prompt=The", "--max_new_tokens=12") == (0, sample(run))

@@ -49,6 +49,8 @@ def test_the_variable_names_the_file_unless_a_flag_does(monkeypatch):
         ("--validation.enable", "validation.dataset"),
         ("--data.sources [{weight=2}]", "data.sources[0].dataset is missing"),
         ("--config nowhere.toml", "debug.toml"),
+        ("--job.dump_folder ~nobody-at-all/x", "unknown ~user"),
+        ("--training.mixed_precision_reduce bfloat16", 'Set it to "float32"'),
         ("debug.toml", "Unexpected argument"),
         ("--metrics.enable_wandb", "metrics.enable_wandb"),
         ("--model.converters float8", "model.converters"),
@@ -74,6 +76,7 @@ def test_files_from_windows_editors(tmp_path):
     for content, words in [
         (text.encode("utf-16"), "not UTF-8"),
         (b'[training]\ndataset = "C:\\Users\\me"', "single quotes"),
+        (b'[job]\ndump_folder = "runs\\test"', "job.dump_folder.*single quotes"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ConfigError, match=words):
@@ -85,6 +88,7 @@ def test_torchtitans_keys_are_accepted_while_off(tmp_path):
         profiling = { enable_memory_snapshot = false, save_memory_snapshot_folder = "m" }
         metrics = { enable_wandb = false, disable_color_printing = false, save_tb_folder = "t" }
         model.converters = []
+        training.mixed_precision_reduce = "float32"
         parallelism.enable_async_tensor_parallel = false
         checkpoint = { last_save_model_only = true, async_mode = "disabled" }
         quantize.linear.float8 = { enable_fsdp_float8_all_gather = true, filter_fqns = ["a"] }

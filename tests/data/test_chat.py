@@ -5,6 +5,7 @@ import datasets
 import pytest
 import transformers
 
+from minitrain.data import Tokenizer
 from minitrain.errors import DataError
 
 TURNS = """\
@@ -39,6 +40,7 @@ TEMPLATES = {
         "{% endif %}{{ m.content }}<|end|>{% endfor %}",
         "{}<|end|>",
     ),
+    "a tag in a comment": ("{# {% generation %} #}" + TURNS, "{}<|end|>"),
     "no special tokens": (
         "{% for m in messages %}{{ m.role + ':\n' + m.content + '\n' }}{% endfor %}"
         "{{ 'assistant:\n' if add_generation_prompt }}",
@@ -79,11 +81,13 @@ def test_tokens_are_those_of_transformers_and_only_answers_are_trained(first_row
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
 def test_tool_calls_are_trained_and_their_results_are_not(first_row, jsonl, tmp_path, suffix):
     calls, tools = [{"name": "add", "arguments": {"a": 1}}], [{"name": "add", "about": "<é>"}]
+    others = [{"name": "add", "arguments": {"b": 2}}]
     messages = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Add"},
         {"role": "assistant", "tool_calls": calls},
         {"role": "tool", "content": "2"},
+        {"role": "assistant", "tool_calls": others},
         {"role": "assistant", "content": " Two. "},
     ]
     path = jsonl([{"messages": messages, "tools": tools}]).with_suffix(f".{suffix}")
@@ -95,7 +99,33 @@ def test_tool_calls_are_trained_and_their_results_are_not(first_row, jsonl, tmp_
             csv.writer(file).writerows([["messages", "tools"], map(json.dumps, (messages, tools))])
     tokens, trained, theirs = first_row(path)
     assert tokens == theirs.apply_chat_template(messages, tools, return_dict=True)["input_ids"]
-    assert trained == f"{json.dumps(calls)}<|end|>Two.<|end|>"
+    assert trained == f"{json.dumps(calls)}<|end|>{json.dumps(others)}<|end|>Two.<|end|>"
+
+
+def test_tools_choose_their_template_and_no_content_is_made_up(first_row, jsonl, tmp_path):
+    strict = "{{ raise_exception('no') if messages[0].role != 'system' }}Tools: "
+    named = {"default": TURNS, "tool_use": strict + TURNS.replace(" or ''", "")}
+    messages = [{"role": "system", "content": "!"}, *chat("Add")]
+    messages.append({"role": "assistant", "tool_calls": [{"name": "add"}]})
+    path = jsonl([{"messages": messages, "tools": (tools := [{"name": "add"}])}])
+    listed = [{"name": name, "template": template} for name, template in named.items()]
+    tokens, trained, theirs = first_row(path, listed)
+    assert tokens == theirs.apply_chat_template(messages, tools, return_dict=True)["input_ids"]
+    assert trained == '[{"name": "add"}]<|end|>'
+
+    theirs.save_pretrained(tmp_path / "saved")  # as a file for each template
+    rendered = Tokenizer.from_folder(tmp_path / "saved").template(with_tools=True).render(messages)
+    assert rendered.startswith("Tools: ")
+
+
+def test_a_chat_is_found_among_null_columns_and_in_csv(first_row, jsonl, tmp_path):
+    messages, nulls = chat("Hi", "Hello"), dict.fromkeys(["text", "messages", "prompt"])
+    expected = first_row(jsonl([{"messages": messages}]))[:2]
+    assert first_row(jsonl([nulls | {"messages": messages}]))[:2] == expected
+    assert first_row(jsonl([nulls | {"prompt": "Hi", "completion": "Hello"}]))[:2] == expected
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["Prompt", "Completion"], [json.dumps([m]) for m in messages]])
+    assert first_row(tmp_path / "a.csv")[:2] == expected
 
 
 def test_prompt_and_completion_train_the_completion(first_row, jsonl):
@@ -142,6 +172,7 @@ def test_text_in_a_mixture_with_chats_keeps_its_labels(load, jsonl):
         (chat("a", "b"), "{{ messages.append(1) }}", "unsafe"),
         (chat("a", "b"), "{% for %}", "template is broken"),
         (chat("a", "b" * 99), TURNS, "too long.*needs 1"),
+        (chat("a", "b"), "x{% generation %}{% endgeneration %}", "shows no answer: 1"),
         (chat("a"), TURNS, 'no "assistant" message: 1'),
         ([{"from": "human", "value": "a"}], TURNS, 'line 1.*"role" and "content"'),
         ("hello", TURNS, "line 1.*neither a list nor JSON"),

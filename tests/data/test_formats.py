@@ -96,11 +96,34 @@ def test_a_file_saved_on_windows_reads_alike(file, tokens_of, suffix):
         ("a.csv", b"ID;Text\n1,5;ab\n2,5;cd\n"),
         ("a.csv", b'id, text\n1, ab\n2, "cd"\n'),
         ("a.csv", b"text\rab\rcd\r"),
+        ("a.csv", b"id,text\n1,ab\n" + BOM + b'"id","text"\n2,cd\n'),
+        ("a.csv", b"text\nab\n" + BOM + b"text\ncd\n"),
+        ("a.jl", b'{"text": "abcd"}'),
+        ("a.jsonl-00000-of-00002", b'{"text": "abcd"}'),
         ("input", b"abcd"),
     ],
 )
 def test_ordinary_variations_read_alike(file, tokens_of, name, content):
     assert bytes(tokens_of(file(name, content))) == b"abcd"
+
+
+def test_a_comma_in_a_quoted_name_costs_no_indentation(file, tokens_of):
+    assert bytes(tokens_of(file("a.csv", b'"Name, first",text\n1,  ab\n'))) == b"  ab"
+
+
+def test_a_table_is_read_whatever_else_it_holds(tokens_of, tmp_path):
+    tags = pyarrow.array([[("k", 1)]], pyarrow.map_(pyarrow.string(), pyarrow.int64()))
+    table = pyarrow.table({"tags": tags, "text": ["abcd"]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    pyarrow.parquet.write_table(table.slice(0, 0), tmp_path / "b.parquet")
+    assert bytes(tokens_of(tmp_path / "*.parquet")) == b"abcd"
+
+    columns = {"n": [1], "text": ["abcd"], "picture": [{"bytes": b"broken", "path": None}]}
+    saved = datasets.Dataset.from_dict(columns).cast_column("picture", datasets.Image())
+    saved.with_format("torch", columns=["n"]).save_to_disk(tmp_path / "saved")
+    assert bytes(tokens_of(tmp_path / "saved")) == b"abcd"
+    with pytest.raises(DataError, match=r"no column .body.*'n', 'text' and 'picture'"):
+        tokens_of(tmp_path / "saved", data__text_column="body")
 
 
 def test_skipped_rows_are_counted_aloud_also_from_the_cache(load, jsonl, caplog):
@@ -131,6 +154,7 @@ def test_skipped_rows_are_counted_aloud_also_from_the_cache(load, jsonl, caplog)
         ("a.txt.gz", gzip.compress(b"hello" * 99)[:-9], "cannot be read"),
         ("a.parquet", b"not parquet", "cannot be read"),
         ("a.tar.gz", b"", "Unpack"),
+        ("a.dump", b'{"text": "ab"}', "JSON Lines or plain text"),
         ("a.bin", b"a\0b\0c\0", r"\.npy"),
     ],
 )
@@ -179,6 +203,58 @@ def test_splits_stay_apart(load, tokens_of, file, tmp_path, kind):
     assert validation_text(data) == b"eld out"
     with pytest.raises(DataError, match=r'no split "extra".*data\.split'):
         load(folder, data__split="extra")
+
+
+@pytest.mark.parametrize(
+    ("names", "keys", "read"),
+    [
+        ("c4-train.0-of-2 c4-validation.0-of-1", {}, "a"),
+        ("wiki_test wiki_train wiki_valid", {}, "b"),
+        ("Test Train", {}, "b"),
+        ("eval train train_extra", {}, "bc"),
+        ("test_sft-0 train_gen-0 train_sft-0", {"data__split": "train_sft"}, "c"),
+        ("test/x train/a_test", {"data__split": "test"}, "a"),
+        ("dev test", {"data__split": "dev"}, "a"),
+        ("de/train en/test en/train", {"data__subset": "en"}, "c"),
+        ("contest dev_notes restraint test_plan", {}, "abcd"),
+    ],
+)
+def test_a_folder_gives_the_split_that_is_asked_for(file, tokens_of, tmp_path, names, keys, read):
+    for name, letter in zip(names.split(), b"abcd"):
+        file(f"set/{name}.txt", bytes([letter] * 2))
+    assert bytes(tokens_of(tmp_path / "set", **keys))[::2] == read.encode()
+
+
+@pytest.mark.parametrize(
+    ("names", "keys", "words"),
+    [
+        ("the_train_robbery a_test_of_time emma", {}, "others that are not: emma.txt"),
+        ("test validation", {}, 'no split "train"'),
+        ("a b", {"data__split": "test"}, "Leave data.split unset"),
+        ("train", {"data__split": "train[:50%]"}, "cannot be sliced"),
+        ("train", {"data__subset": "en"}, 'subset "en"'),
+    ],
+)
+def test_a_folder_is_not_read_by_guesswork(file, load, tmp_path, names, keys, words):
+    for name in names.split():
+        file(f"set/{name}.txt", b"some text")
+    with pytest.raises(DataError, match=words):
+        load(tmp_path / "set", **keys)
+
+
+def test_a_link_back_into_the_folder_repeats_nothing(file, tokens_of):
+    folder = file("set/a.txt", b"ab").parent
+    (folder / "loop").symlink_to(folder)
+    assert bytes(tokens_of(folder)) == b"ab"
+
+
+def test_validation_has_its_own_column_and_warns_of_the_training_data(load, jsonl, caplog):
+    path = jsonl([{"text": "training", "body": "held out"}])
+    keys = {"validation__enable": True, "validation__dataset": path}
+    assert validation_text(load(path, validation__text_column="body", **keys)) == b"eld out"
+    assert not caplog.text
+    load(path, **keys)
+    assert "begins as the training data does" in caplog.text
 
 
 @pytest.fixture

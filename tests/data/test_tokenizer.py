@@ -102,6 +102,12 @@ def test_streamed_text_keeps_the_space_after_the_prompt(tokenizer_folder):
     assert "".join(tokenizer.stream_text(rest, after=prompt)) == " the object"
 
 
+def test_a_models_tokenizer_in_an_older_form_is_not_replaced_by_bytes(load, tmp_path):
+    (tmp_path / "tokenizer.model").touch()
+    with pytest.raises(DataError, match=r"not as tokenizer\.json"):
+        load(model__from_pretrained=tmp_path)
+
+
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
 def test_a_broken_tokenizer_is_named(tokenizer_folder, name):
     folder = tokenizer_folder()

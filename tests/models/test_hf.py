@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 from itertools import islice
@@ -7,12 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from minitrain import ConfigError
+from minitrain import ConfigError, load_config
 from minitrain.config.schema import Model
 from minitrain.models import build_model, hf
 from minitrain.models.decoder import active_parameters, count_parameters
 from minitrain.models.initialize import allocate
 from minitrain.models.sample import pick, sample
+from minitrain.nn import Rope
 from tests import reference
 from tests.reference import DEEPSEEK, LLAMA
 
@@ -70,6 +72,26 @@ def test_the_old_spelling_of_rope(tmp_path):
     assert_close(load(tmp_path)(IDS).value, net(IDS).logits, atol=2e-5, rtol=0)
 
 
+def test_an_empty_rope_scaling_hides_nothing(tmp_path):
+    net = reference.save_random_model(tmp_path, LLAMA | {"rope_parameters": YARN})
+    edit_config(tmp_path, rope_scaling={})
+    assert_close(load(tmp_path)(IDS).value, net(IDS).logits, atol=2e-5, rtol=0)
+
+
+def test_an_override_changes_only_the_rope_settings_that_it_names():
+    def rope(*changes):
+        config = load_config(["--model.flavor=8B", *(f"--model.overrides.{c}" for c in changes)])
+        return build_model(config.model).config.rope_parameters
+
+    assert rope("rope_scaling.factor=32") == dataclasses.replace(rope(), factor=32)
+    assert rope("rope_scaling=none") == Rope(rope_theta=rope().rope_theta)
+    linear = rope("rope_scaling.type=linear", "rope_scaling.factor=2", "rope_theta=9")
+    assert linear == Rope("linear", 9, 2)
+    for mistake in (["rope_scaling=yarn"], ["rope_scaling=none", "rope_parameters.factor=2"]):
+        with pytest.raises(ConfigError, match=r"model\.overrides\.rope_"):
+            rope(*mistake)
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -79,6 +101,9 @@ def test_the_old_spelling_of_rope(tmp_path):
         ({"quantization_config": {"fmt": "e4m3"}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
+        ({"rope_parameters": YARN, "rope_scaling": {"type": "linear", "factor": 2}}, "hides"),
+        ({"n_shared_experts": -1}, "n_shared_experts"),
         ({"model_type": "gpt2"}, "gpt2"),
         ({"kv_lora_rank": 16}, "kv_a_layernorm.weight has shape [8], not [16]"),
         ({"num_hidden_layers": 5}, "model.layers.4.input_layernorm.weight is missing"),
