@@ -1,5 +1,6 @@
 """Trace a NaN or an infinity to its source. This runs only after a step has gone wrong."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -19,12 +20,13 @@ def explain_non_finite(
     passes: Passes,
     channel: Channel,
     batches: Sequence[Batch],
-    names: list[str],
-    spoiled: list[str],
+    norms: dict[str, float],
+    loss: float,
     step: int,
 ) -> ReductionError:
-    """`spoiled` are those of all `names` whose gradient is not finite. All ranks call this."""
-    model = passes.model
+    """`norms` has each gradient's, in the order of use. All ranks call this."""
+    model, names = passes.model, list(norms)
+    spoiled = [name for name in names if not math.isfinite(norms[name])]
     bad = [name for name, p in model.named_parameters() if not local(p).isfinite().all()]
     # A NaN born in forward spoils every gradient, so the gradients cannot tell where it was.
     bad_weights, bad_outputs = zip(*channel.gather((bad, _replay(passes, batches))))
@@ -39,6 +41,8 @@ def explain_non_finite(
         # Backward runs from the last parameter to the first, and spoils all that follow a NaN.
         source = (spoiled or names)[-1]
         where = "The forward pass is finite, and backward reaches this parameter first."
+        if not math.isfinite(loss):
+            where = "The loss is not finite, but it was when run again, so the source is unknown."
     others = [name for name in reversed(spoiled) if name != source]
     samples = [sample for batch in batches for sample in batch.get("samples", ())]
     lines = [

@@ -40,7 +40,8 @@ class Metrics:
 
             # purge_step hides what an interrupted run logged past its last checkpoint.
             board = folder / config.metrics.save_tb_folder
-            self._board = SummaryWriter(str(board), purge_step=done + 1 if done else None)
+            goes_on = 0 < done < config.training.steps
+            self._board = SummaryWriter(str(board), purge_step=done + 1 if goes_on else None)
 
     def count(self, result: StepResult, seconds: float, data_seconds: float) -> None:
         self._steps += 1

@@ -2,15 +2,17 @@
 
 import dataclasses
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from minitrain.batch import Batch, BatchPlan, count_rows
+from minitrain.errors import DataError
 from minitrain.models import Decoder
 from minitrain.models.decoder import Output, Stage
-from minitrain.nn import MoE
-from minitrain.parallel import Mesh, fsdp
+from minitrain.nn import CausalAttention, MoE
+from minitrain.parallel import Mesh, ParallelDims, fsdp
 from minitrain.parallel.anchors import Anchors, with_side_loss
 from minitrain.parallel.context import own_tokens
 from minitrain.parallel.pipeline import Pipeline, StageRun
@@ -45,9 +47,7 @@ class Passes:
         self.model, self.stages, self.mesh, self.plan, self.watch = model, stages, mesh, plan, watch
         self.pipeline = Pipeline(stages, mesh, dtype) if len(stages) > 1 else None
         self.units = fsdp.units_of(model)
-        # A compiled block is one node to autograd, so there the units are enough.
-        inner = [] if compiled else _modules_with_collectives(model)
-        self.anchors = Anchors([*self.units[1:], *inner])  # type: ignore[list-item]
+        self.anchors = Anchors(_modules_with_collectives(model, mesh.dims, compiled))
 
     def forward_backward(self, batch: Batch, tally: Tally, balance_weight: float) -> None:
         """Sum everywhere, divide once: by the labels, and the rows, of the whole global batch."""
@@ -79,6 +79,7 @@ class Passes:
         with torch.enable_grad():
             self._run_all(run, microbatches)
 
+    @torch.inference_mode(False)  # FSDP2 keeps what it makes on first use
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Tensor:
         """This rank's share of the batch's summed loss. Nothing else is changed or counted."""
@@ -101,8 +102,18 @@ class Passes:
             unit.reshard()
 
     def _microbatches(self, batch: Batch) -> list[dict[str, Tensor]]:
+        self._check(batch)
         plan = dataclasses.replace(self.plan, rows=count_rows(batch))
         return [own_tokens(part, self.mesh) for part in plan.cut(batch, self.mesh.dp_rank)]
+
+    def _check(self, batch: Batch) -> None:
+        """A loop may have edited it. Under TP, an id that no rank holds would pass in silence."""
+        ids, vocab_size = batch["input_ids"], self.model.config.vocab_size
+        for id_ in (int(ids.min()), int(ids.max()), max(int(batch["labels"].max()), 0)):
+            if not 0 <= id_ < vocab_size:
+                raise DataError(f"The batch has the id {id_}, but the model only {vocab_size} ids.")
+        if ids.shape[1] % (parts := self.mesh.groups["row"].size()):
+            raise DataError(f"Rows of {ids.shape[1]} cannot be cut over {parts} TP and CP ranks.")
 
     def _forward(self, inputs: dict[str, Tensor], stage: Stage, hidden: Tensor | None) -> Output:
         inputs = {key: _to_device(value, self.mesh.device) for key, value in inputs.items()}
@@ -132,7 +143,10 @@ def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return pinned.to(device, non_blocking=True)
 
 
-def _modules_with_collectives(model: Decoder) -> list[nn.Module]:
-    blocks = model.model.layers.values()
-    tp_regions = [module for block in blocks for module in regions(model.spec, block).values()]
-    return tp_regions + [module for module in model.modules() if isinstance(module, MoE)]
+def _modules_with_collectives(model: Decoder, dims: ParallelDims, compiled: bool) -> list[Any]:
+    found: list[Any] = [*fsdp.units_of(model)[1:], model.model.embed_tokens, model.lm_head]
+    for block in () if compiled else model.model.layers.values():  # else it is one node to autograd
+        found += regions(model.spec, block).values() if dims.tp > 1 else ()
+        found += [m for m in block.modules() if isinstance(m, MoE) and dims.ep * dims.etp > 1]
+        found += [m for m in block.modules() if isinstance(m, CausalAttention) and dims.cp > 1]
+    return [module for module in found if module is not None]

@@ -5,6 +5,8 @@ the values that one process would have drawn there.
 """
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,17 @@ def key(*parts: object) -> int:
     """An int32 that stands for `parts`."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+@contextmanager
+def seeding_torch(device: torch.device, *parts: object) -> Iterator[None]:
+    """For a user's model that draws from torch's own generator, so that its runs repeat."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(key(*parts))
+        if gpus:
+            torch.cuda.manual_seed(key(*parts))
+        yield
 
 
 class Counters(NamedTuple):

@@ -70,17 +70,21 @@ class RunFolder:
         if _owner(self.path) != self.run_id:
             (self.path / _OWNER).write_text(self.run_id)
         (self.path / "config.toml").write_text(to_toml(config), encoding="utf-8")
-        _drop_rows_after(self.path / METRICS, step)
+        if step < config.training.steps:  # else this start only exports, perhaps an older step
+            _drop_rows_after(self.path / METRICS, step)
+        if config.profiling.enable_profiling:
+            (self.path / config.profiling.save_traces_folder).mkdir(parents=True, exist_ok=True)
 
     def _set_aside(self, curves: list[Path]) -> None:
-        if not any(map(Path.exists, curves)):
+        config = self.path / "config.toml"  # with no owner, it is the user's own
+        if not any(map(Path.exists, curves if _owner(self.path) else [*curves, config])):
             return
         numbered = (self.path / "earlier_runs" / str(n) for n in itertools.count(1))
         archive = next(path for path in numbered if not path.exists())
         archive.mkdir(parents=True)
-        for path in filter(Path.exists, [*curves, self.path / "config.toml", self.path / _OWNER]):
+        for path in filter(Path.exists, [*curves, config, self.path / _OWNER]):
             path.rename(archive / path.name)
-        logger.info("Moved an earlier run's curves to %s", archive)
+        logger.info("Moved an earlier run's config and curves to %s", archive)
 
     def _bring_back(self, curves: list[Path]) -> None:
         """This run's own, if another run has used the folder since it stopped."""

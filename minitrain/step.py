@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from minitrain import rng
 from minitrain.batch import Batch
 from minitrain.checkpoint import Progress
 from minitrain.config import Config
@@ -62,8 +63,12 @@ class Stepper:
     def forward_backward(self, batch: Batch) -> None:
         self.ledger.begin_backward()
         self.watch.step = self.ledger.step
+        with self.watch.phase("forward"):
+            self.ledger.agree_on_frozen(self._names, self.world.control)
         self._batches.append(batch)
-        self.passes.forward_backward(batch, self._tally, self.config.moe.aux_loss_weight)
+        draw = self.config.training.seed, self.ledger.step, len(self._batches), self.world.rank
+        with rng.seeding_torch(self.mesh.device, *draw):
+            self.passes.forward_backward(batch, self._tally, self.config.moe.aux_loss_weight)
 
     def reduce_gradients(self) -> None:
         self.ledger.close()
@@ -159,9 +164,9 @@ class Stepper:
             router.rebalance(load, self.config.moe.bias_update_rate)
 
     def _skip_or_stop(self, result: StepResult) -> None:
-        spoiled = [name for name, norm in result.grad_norms.items() if not math.isfinite(norm)]
+        norms, control = result.grad_norms, self.world.control
         error = explain_non_finite(
-            self.passes, self.world.control, self._batches, self._names, spoiled, result.step
+            self.passes, control, self._batches, norms, result.loss, result.step
         )
         allowed = self.config.training.max_skipped_steps
         if self.progress.skipped_in_a_row >= allowed:

@@ -58,6 +58,9 @@ def before_fsdp_reduces(unit: nn.Module, hook: Callable[[list[Gathered]], None])
         # FSDP2 also calls this for units that the backward pass never entered.
         if group._training_state.name == "PRE_BACKWARD":
             hook([Gathered(p.sharded_param, p.unsharded_param) for p in group.fsdp_params])
+            # It forgets the dtypes of a unit that was wholly frozen at first, and may have thawed.
+            if getattr(group, "_orig_dtype", True) is None:
+                group._init_mp_dtypes()
         post_backward()
 
     group.post_backward = hooked

@@ -3,6 +3,7 @@
 import dataclasses
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from minitrain.models import Role, deepseek_v3, llama3
@@ -38,6 +39,9 @@ FROZEN = llama(lambda block, _: block.mlp.up_proj.requires_grad_(False))
 BUFFERED = llama(lambda block, _: block.register_buffer("table", torch.ones(3)))
 ROLE_MISSING = llama(without="self_attn.k_proj")
 ROLE_MISSPELT = llama(roles={"self_attn.qproj": Role.COLUMN})
+ROLE_UNCUT = llama(roles={"mlp.up_proj": Role.REPLICATED})
+ROLE_NO_REGION = llama(roles={f"self_attn.{x}_proj": Role.REPLICATED for x in "qkvo"})
+DROPOUT = llama(lambda block, _: block.mlp.register_forward_hook(lambda *io: F.dropout(io[2])))
 ROLE_UNSUMMED = llama(roles={"mlp.down_proj": Role.REPLICATED})
 
 

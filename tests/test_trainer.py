@@ -54,7 +54,12 @@ def test_what_a_run_writes(tmp_path):
 def test_curves_are_unbroken_across_a_resume_and_apart_across_runs(tmp_path):
     settings = tiny(tmp_path) | {"metrics.enable_tensorboard": True, "checkpoint.enable": True}
     settings |= {"checkpoint.interval": 2, "training.steps": 5}
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/config.toml").write_text("# mine")
     trained(1, settings)
+    assert (tmp_path / "run/earlier_runs/1/config.toml").read_text() == "# mine"
+    trained(1, settings | {"checkpoint.load_step": 2, "training.steps": 2})  # as for an export
+    assert len(scalars(tmp_path / "run/tb")["lr"]) == len(rows(settings)) == 5
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "lo')
     trained(1, settings | {"checkpoint.load_step": 2, "training.steps": 4})
@@ -63,12 +68,12 @@ def test_curves_are_unbroken_across_a_resume_and_apart_across_runs(tmp_path):
 
     trained(1, settings | {"checkpoint.enable": False, "training.steps": 1})
     assert len(scalars(tmp_path / "run/tb")["lr"]) == len(rows(settings)) == 1
-    assert len(rows({"job.dump_folder": tmp_path / "run/earlier_runs/1"})) == 4
+    assert len(rows({"job.dump_folder": tmp_path / "run/earlier_runs/2"})) == 4
 
     trained(1, settings)
     assert [event.step for event in scalars(tmp_path / "run/tb")["lr"]] == [1, 2, 3, 4, 5]
     assert curve(settings)[:, 0].tolist() == [1, 2, 3, 4, 5]
-    assert len(rows({"job.dump_folder": tmp_path / "run/earlier_runs/2"})) == 1
+    assert len(rows({"job.dump_folder": tmp_path / "run/earlier_runs/3"})) == 1
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ def main(arguments: list[str]) -> None:
     config = load_config(overrides)
     smallest = ParallelDims.smallest(config.parallelism)
     adds_fsdp = smallest.shard == 1 and config.parallelism.data_parallel_shard_degree < 0
+    adds_fsdp &= not 0 < config.training.global_batch_size < 2 * smallest.dp
     world_size = options.world_size or count_from("NGPU", smallest.world_size * (1 + adds_fsdp))
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -97,6 +97,8 @@ class Pretrained:
             raise ConfigError(f"{self.folder} does not fit the model: {listed(faults)}.")
 
     def _is_spare(self, name: str, model: Decoder) -> bool:
+        if 0 in self.stored[name].get_shape():  # as the shared experts of a model that has none
+            return True
         if name == "lm_head.weight":  # some files repeat a tied weight
             embedding = self.stored.get("model.embed_tokens.weight")
             return embedding is not None and torch.equal(self.stored[name][:8], embedding[:8])

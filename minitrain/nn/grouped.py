@@ -24,7 +24,7 @@ def grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     # What an expert writes past its own rows, the next one overwrites.
     for weight, (start, _, size) in zip(weights, runs):
         matmul(_filled_up(rows[start:], size), weight, out=out[start : start + size])
-    return out[: len(rows)]
+    return out.resize_(len(rows), out.shape[1])  # a view would make FSDP2 warn
 
 
 @torch.library.custom_op("minitrain::grouped_outer", mutates_args=())

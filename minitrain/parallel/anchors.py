@@ -1,8 +1,9 @@
 """Make every rank's backward pass take the same road, whatever its forward pass left unused.
 
-Autograd skips a module whose output does not reach the loss. If that happens on one rank only,
-the others wait for ever in that module's collectives. So the outputs of such modules are tied to
-the loss by edges that carry no gradient.
+Autograd skips a module whose output does not reach the loss, and the way to an input that needs
+no gradient. If that happens on one rank only, the others wait for ever in that module's
+collectives, or meet the wrong ones. So such modules' inputs and outputs always need a gradient,
+and are tied to the loss by edges that carry none.
 """
 
 from collections.abc import Iterable
@@ -15,11 +16,12 @@ from torch import Tensor, nn
 class Anchors:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._chain: Tensor | None = None
-        for module in dict.fromkeys(modules):
-            module.register_forward_hook(self._link)
+        for module in dict.fromkeys(modules):  # ahead of FSDP2's hooks, which look at both
+            module.register_forward_pre_hook(self._enter, prepend=True)
+            module.register_forward_hook(self._leave, prepend=True)
 
     def start(self, device: torch.device) -> None:
-        self._chain = torch.zeros((), device=device, requires_grad=True)  # even if all is frozen
+        self._chain = torch.zeros((), device=device, requires_grad=True)
 
     def finish(self) -> Tensor:
         """A zero whose backward reaches every module that has run since `start`."""
@@ -27,20 +29,35 @@ class Anchors:
         assert chain is not None
         return chain
 
-    def _link(self, _module: nn.Module, _args: Any, output: Any) -> None:
+    def _enter(self, _module: nn.Module, args: tuple) -> tuple:
+        return tuple(map(_needing_gradient, args))
+
+    def _leave(self, _module: nn.Module, args: tuple, output: Any) -> Any:
+        value = _needing_gradient(output[0] if type(output) is tuple else output)
         if self._chain is not None:  # not while recomputing
-            self._chain = _Link.apply(self._chain, output[0] if type(output) is tuple else output)
+            self._chain = _Tie.apply(self._chain, value, *args)
+        return (value, *output[1:]) if type(output) is tuple else value
 
 
-class _Link(torch.autograd.Function):
+def _needing_gradient(x: Any) -> Any:
+    lacks_one = isinstance(x, Tensor) and not x.requires_grad and x.is_floating_point()
+    return x.detach().requires_grad_() if lacks_one and torch.is_grad_enabled() else x
+
+
+def tied(output: Tensor, source: Tensor) -> Tensor:
+    """`output`, whose backward reaches `source` even if it was not computed from that."""
+    return output if torch.compiler.is_compiling() else _Tie.apply(output, source)
+
+
+class _Tie(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, chain: Tensor, _output: Tensor) -> Tensor:
+    def forward(ctx: Any, value: Tensor, *others: Any) -> Tensor:
         ctx.set_materialize_grads(False)
-        return torch.zeros_like(chain)
+        return value.view_as(value)
 
     @staticmethod
-    def backward(ctx: Any, _grad: Tensor) -> tuple[None, None]:
-        return None, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return grad, *(None for _ in ctx.needs_input_grad[1:])
 
 
 def with_side_loss(value: Tensor, side_loss: Tensor) -> Tensor:

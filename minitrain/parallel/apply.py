@@ -28,7 +28,7 @@ def parallelize(
     dims.check_model(model)
     fsdp.check_sharing(model, dims)
     if dims.tp > 1:
-        check_roles(model)
+        check_roles(model, dims.tp)
     stages = pipeline.plan_stages(model, config)
 
     pipeline.keep_only(model, stages[mesh.rank("pp") :: dims.pp])

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from minitrain.models import Decoder
 from minitrain.nn import Experts, MoE
 from minitrain.nn.moe import run_experts, sorting, take_rows
+from minitrain.parallel.anchors import tied
 from minitrain.parallel.collectives import exchange
 from minitrain.parallel.mesh import Mesh
 from minitrain.parallel.wrap import cut_parameter
@@ -53,7 +54,7 @@ def _dispatch(
     runs = torch.repeat_interleave(incoming.flatten(), output_size=len(rows))
     order, inverse = sorting(runs % incoming.shape[1])
     replies = experts(take_rows(rows, order, inverse), incoming.sum(0))
-    replies = exchange(take_rows(replies, inverse, order), group, receive, send)
+    replies = exchange(take_rows(tied(replies, rows), inverse, order), group, receive, send)
 
     if etp > 1:
         parts = replies.split([etp * size for size in send[::etp]])

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from minitrain.errors import ReductionError
+from minitrain.errors import ReductionError, listed
 from minitrain.parallel.fsdp import units_of
+from minitrain.parallel.world import Channel
 from minitrain.shards import local
 from minitrain.torch_private import Gathered, before_fsdp_reduces
 
@@ -42,6 +43,23 @@ class Ledger:
         if self._reduced:
             raise self._already_reduced(self._first_name(), "forward_backward() was called again")
         self._begun = True
+
+    def agree_on_frozen(self, names: list[str], channel: Channel) -> None:
+        """Before backward, whose buffers have room for just the parameters that are trained."""
+        if channel.group.size() == 1:
+            return
+        frozen, trained = 1, 2
+        own = {name: trained if p.requires_grad else frozen for name, p in self.parameters.items()}
+        seen = torch.tensor([own.get(name, 0) for name in names], dtype=torch.uint8)
+        dist.all_reduce(seen, dist.ReduceOp.BOR, channel.group)
+        if (seen == frozen | trained).any():
+            name = names[int(seen.argmax())]
+            ranks = [rank for rank, it in enumerate(channel.gather(own.get(name))) if it == frozen]
+            raise self._error(
+                name,
+                f"is frozen on rank {listed(ranks)} in step {{step}}, and trained on the others. "
+                "Set requires_grad alike on all ranks.",
+            )
 
     @torch.no_grad()
     def close(self) -> None:

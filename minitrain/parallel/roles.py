@@ -1,11 +1,13 @@
 """Read a spec's tensor-parallel roles, and refuse a plan that would train wrongly in silence."""
 
+import copy
+
 import torch
 from torch import nn
 
 from minitrain.errors import ConfigError, did_you_mean
 from minitrain.models import Decoder, ModelSpec, Role
-from minitrain.nn import Experts, Linear
+from minitrain.nn import CausalAttention, Context, Experts, Linear
 
 
 def regions(spec: ModelSpec, block: nn.Module) -> dict[str, nn.Module]:
@@ -15,10 +17,16 @@ def regions(spec: ModelSpec, block: nn.Module) -> dict[str, nn.Module]:
     return {path: modules[path] for path in parents}
 
 
-def check_roles(model: Decoder) -> None:
+def check_roles(model: Decoder, degree: int) -> None:
     _check_names(model)
+    kinds = {}
     for number, block in model.model.layers.items():
-        _check_block(model.spec, block, f"model.layers.{number}")
+        _check_block(model.spec, block, prefix := f"model.layers.{number}")
+        kinds[tuple(path for path, _ in block.named_modules())] = block, prefix
+    for block, prefix in kinds.values():
+        fault = _dry_run(model, block, prefix, degree)
+        if fault and not _dry_run(model, block, prefix, 1):  # else it just needs real values
+            raise ConfigError(f"With the layers cut as the TP plan says, {fault}")
 
 
 def _check_names(model: Decoder) -> None:
@@ -52,6 +60,12 @@ def _check_block(spec: ModelSpec, block: nn.Module, prefix: str) -> None:
         if spec.tp_roles.get(path) in (Role.COLUMN, Role.ROW)
     }
     inside = tuple(f"{path}." for path in regions(spec, block))
+    for path, module in block.named_modules():
+        if isinstance(module, CausalAttention) and not path.startswith(inside):
+            raise ConfigError(
+                f"The TP plan gives {prefix}.{path} only a part of each row. "
+                "Make its projections COLUMN and ROW layers."
+            )
     for path, module in cut.items():
         if type(module) not in (nn.Linear, Linear):
             kind = type(module).__name__
@@ -62,3 +76,22 @@ def _check_block(spec: ModelSpec, block: nn.Module, prefix: str) -> None:
                 f"The TP plan cuts {prefix}.{path}, but COLUMN layers and the ROW layer that "
                 "sums them must stand together in one submodule of the block."
             )
+
+
+def _dry_run(model: Decoder, block: nn.Module, prefix: str, degree: int) -> str | None:
+    """Run one rank's share of a block on the meta device. Returns what failed, if anything."""
+    block, running = copy.deepcopy(block), [prefix]
+    for name, module in block.named_modules(prefix=prefix):
+        role = model.spec.tp_roles.get(name.removeprefix(f"{prefix}."))
+        if role in (Role.COLUMN, Role.ROW):
+            module.weight = nn.Parameter(module.weight.chunk(degree, int(role is Role.ROW))[0])
+            module.bias = None
+        module.register_forward_pre_hook(lambda *_, name=name: running.append(name))
+        module.register_forward_hook(lambda *_: running.pop() and None)
+    config, positions = model.config, torch.zeros(1, 2, device="meta")
+    tables = config.rope_parameters.tables(positions, config.rotary_size)
+    try:
+        block(positions.new_empty(1, 2, config.hidden_size), Context(*tables, None, positions > 0))
+    except RuntimeError as error:
+        return f"{running[-1]} fails: {error}"
+    return None

@@ -17,6 +17,7 @@ from minitrain import torch_private
 from minitrain.models import Decoder, Role
 from minitrain.nn.linear import linear
 from minitrain.nn.loss import OutputHead
+from minitrain.parallel.anchors import tied
 from minitrain.parallel.collectives import gather_tokens, sum_and_cut_tokens
 from minitrain.parallel.mesh import Mesh
 from minitrain.parallel.roles import regions
@@ -61,7 +62,8 @@ def apply_tensor_parallel(model: Decoder, mesh: Mesh) -> None:
 def _on_whole_rows(
     group: ProcessGroup, forward: Callable, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    return sum_and_cut_tokens(forward(gather_tokens(x, group), *args, **kwargs), group)
+    rows = gather_tokens(x, group)
+    return sum_and_cut_tokens(tied(forward(rows, *args, **kwargs), rows), group)
 
 
 def _column_linear(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
         dims = dataclasses.replace(
             dims, shard=max(dims.shard, dims.ep * dims.etp // (dims.cp * dims.tp))
         )
+        layers = max(architecture.num_hidden_layers, 2 * dims.pp)
+        architecture = dataclasses.replace(architecture, num_hidden_layers=layers)
         notes.append(f"{count_parameters(model):,} parameters on {original.describe()}")
         settings["parallelism.pipeline_parallel_stage_layers"] = []
     settings |= {f"parallelism.{key}": getattr(dims, axis) for axis, key in KEYS.items()}
@@ -83,6 +85,8 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
         "training.mixed_precision_param": "float32",
         # With a tiny eps, Adam would blow rounding noise in a tiny gradient up to a whole step.
         "optimizer.eps": max(config.optimizer.eps, 1e-3),
+        # So would a high rate, where that noise tips the rounding of a low-bit moment.
+        "optimizer.lr": min(config.optimizer.lr, 1e-3),
         "lr_scheduler.warmup_steps": 0,
         "compile.enable": bool(config.compile.enable),
     }

@@ -105,6 +105,83 @@ def test_a_module_unused_on_one_rank_gives_the_right_gradient(path, mesh, tmp_pa
     assert_same(*(traced(2, settings, partial(bypass, path, edge)) for edge in (False, True)))
 
 
+def detach(path, keep_edge, trainer, _batch):
+    """On rank 1, no gradient passes a module's output. The embedding and last norm are frozen."""
+
+    def hook(_module, _args, output):
+        first, *rest = output if isinstance(output, tuple) else [output]
+        first = first.detach() + 0 * first if keep_edge else first.detach()
+        return (first, *rest) if rest else first
+
+    for module in (trainer.model.model.embed_tokens, trainer.model.model.norm):
+        module.requires_grad_(False)
+    if dist.get_rank() == 1 and trainer.progress.step == 1:
+        trainer.model.get_submodule(path).register_forward_hook(hook)
+
+
+@pytest.mark.parametrize(
+    ("path", "mesh"),
+    [
+        ("model.layers.1", layout(replicate=2)),
+        ("model.norm", {}),
+        ("model.layers.1.self_attn.o_proj", layout(tp=2)),
+        (NORM, layout(tp=2) | {"activation_checkpoint.mode": "full"}),
+        ("model.layers.1.self_attn.kv_b_proj", layout(cp=2)),
+        ("model.layers.1.self_attn.o_proj", layout(cp=2)),
+        ("model.layers.1.mlp.experts", layout(ep=2)),
+        ("model.layers.1.post_attention_layernorm", layout(ep=2)),
+    ],
+)
+def test_an_output_detached_on_one_rank_gives_the_right_gradient(path, mesh, tmp_path):
+    settings = tiny(tmp_path, DEEPSEEK) | mesh | {"comm.train_timeout_seconds": 30}
+    assert_same(*(traced(2, settings, partial(detach, path, edge)) for edge in (False, True)))
+
+
+def freeze_on_rank_1(trainer):
+    trainer.model.get_submodule(NORM).requires_grad_(dist.get_rank() != 1)
+    trainer.train_step()
+
+
+def test_a_parameter_frozen_on_one_rank(tmp_path):
+    assert_all_say(2, tiny(tmp_path), freeze_on_rank_1, f"{NORM}.weight is frozen on rank 1")
+
+
+def thaw_after_a_step(trainer, _batch):
+    trainer.model.model.layers["1"].requires_grad_(trainer.progress.step > 0)
+
+
+def test_a_frozen_block_may_thaw_in_bfloat16(tmp_path):
+    settings = tiny(tmp_path) | {"training.mixed_precision_param": "bfloat16"}
+    found = traced(2, settings, thaw_after_a_step)
+    assert f"step 1/{NORM}.weight" not in found
+    assert found[f"step 2/{NORM}.weight"].dtype == torch.float32
+    assert found[f"update/{NORM}.weight"].any()
+
+
+def edit_batch(key, change, trainer):
+    batch = trainer.next_batch()
+    trainer.forward_backward(batch | {key: change(batch[key])})
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "words"),
+    [
+        ("labels", partial(torch.clamp, min=97), "id 97"),
+        ("input_ids", partial(torch.clamp, max=-1), "id -1"),
+        ("input_ids", partial(torch.narrow, dim=1, start=0, length=13), "Rows of 13"),
+    ],
+)
+def test_an_edited_batch_is_checked(key, change, words, tmp_path):
+    fault = partial(edit_batch, key, change)
+    assert_all_say(2, tiny(tmp_path) | layout(tp=2), fault, words, kind=DataError)
+
+
+def test_a_model_with_dropout_repeats(tmp_path):
+    first, second = (traced(2, tiny(tmp_path) | plugin("DROPOUT")) for _ in range(2))
+    assert_same(first, second, tolerance=0)
+    assert first["step 1/loss"] != traced(2, tiny(tmp_path))["step 1/loss"]
+
+
 def test_an_unused_parameter_is_named_once_and_left_alone(tmp_path):
     settings = tiny(tmp_path) | plugin("SPARE")
     result, log = on_ranks(2, logged, record, settings)[0]
@@ -126,8 +203,10 @@ def freeze_the_first_half(trainer, _batch):
         )
 
 
-def test_a_whole_pipeline_stage_may_be_frozen(tmp_path):
-    stages = layout(pp=2) | {"parallelism.pipeline_parallel_stage_layers": [2, 2]}
+@pytest.mark.parametrize(("schedule", "layers"), [("1F1B", [2, 2]), ("Interleaved1F1B", [1] * 4)])
+def test_a_whole_pipeline_stage_may_be_frozen(schedule, layers, tmp_path):
+    stages = layout(pp=2) | {"parallelism.pipeline_parallel_stage_layers": layers}
+    stages |= {"parallelism.pipeline_parallel_schedule": schedule}
     results, logs = zip(
         *on_ranks(2, logged, record, tiny(tmp_path) | stages, freeze_the_first_half)
     )
@@ -291,6 +370,8 @@ def plugin(name):
         (LLAMA, plugin("ROLE_MISSING"), ConfigError, "no role for model.layers.0.self_attn.k_proj"),
         (LLAMA, plugin("ROLE_MISSPELT"), ConfigError, "Did you mean self_attn.q_proj?"),
         (LLAMA, plugin("ROLE_UNSUMMED"), ConfigError, "cuts model.layers.0.mlp.gate_proj"),
+        (LLAMA, plugin("ROLE_UNCUT"), ConfigError, "model.layers.3.mlp fails"),
+        (LLAMA, plugin("ROLE_NO_REGION"), ConfigError, "only a part of each row"),
         (LLAMA, plugin("BUFFERED"), ConfigError, "buffer model.layers.0.table"),
         (LLAMA, layout(tp=2) | sizes(num_key_value_heads=1), ConfigError, "heads.\nUse 1."),
         (LLAMA, layout(tp=4), ConfigError, "world size of 2"),
