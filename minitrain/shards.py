@@ -26,7 +26,7 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's values."""
     if not isinstance(tensor, DTensor):
         return tensor
-    if tensor.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    if tensor.requires_grad and torch.is_grad_enabled():
         return _Local.apply(tensor)
     return tensor.to_local()
 
@@ -36,13 +36,13 @@ class _Local(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> Tensor:
-        ctx.tensor = tensor
+        ctx.layout = tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
         return tensor.to_local().detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        tensor = ctx.tensor
-        return placed_like(tensor, grad.contiguous(), tensor.shape, tensor.placements)
+        mesh, placements, shape, stride = ctx.layout
+        return DTensor.from_local(grad.contiguous(), mesh, placements, shape=shape, stride=stride)
 
 
 def as_rows(tensor: Tensor) -> Tensor:
