@@ -52,7 +52,9 @@ def draw(seed):
     interleaves = shape["num_hidden_layers"] == 4 and pick([False, True])
     maths = sizes(**shape) | {
         "training.global_batch_size": rng.randint(dp, 3 * dp + 1),
-        "training.seq_len": tp * cp * rng.randint(3, 6),
+        # In shorter rows every labelled token may see only itself. The queries' gradient is then
+        # mostly rounding, on one process too.
+        "training.seq_len": tp * cp * max(rng.randint(3, 6), math.ceil(8 / (tp * cp))),
         "training.seed": seed,
         "training.steps": 2,
     }
