@@ -23,11 +23,12 @@ from minitrain.checkpoint import Manifest, Store
 from minitrain.checkpoint.dcp_io import read_tensors
 
 RANKS = 4
-JOB = """
+INTERVAL = 2
+JOB = f"""
     --config debug_moe.toml --job.device cpu --training.seq_len 32 --training.global_batch_size 6
     --parallelism.tensor_parallel_degree 2 --parallelism.expert_parallel_degree 2
     --model.overrides.num_hidden_layers 2 --metrics.log_freq 1 --metrics.no-enable_tensorboard
-    --checkpoint.enable --checkpoint.interval 2 --checkpoint.keep_latest_k 2
+    --checkpoint.enable --checkpoint.interval {INTERVAL} --checkpoint.keep_latest_k 2
 """
 
 # Ranks are forked from a server that has done the slow imports, so a restart takes a second.
@@ -77,6 +78,7 @@ def is_saving(folder: Path) -> bool:
 def kill_once(folder: Path, options: list[str], rng: random.Random) -> bool:
     """Start or resume, and kill one rank or all. Tells whether a save was under way."""
     resumed_from, ranks = newest(folder), start(folder, options)
+    store = Store(folder / "checkpoint")
 
     def wait_for(condition: Callable[[], bool]) -> None:
         while not condition():
@@ -84,11 +86,22 @@ def kill_once(folder: Path, options: list[str], rng: random.Random) -> bool:
                 sys.exit("A rank ended before it was killed.")
             time.sleep(0.005)
 
-    if rng.random() < 0.6:
+    def wait_for_save() -> int:
+        """Until the next save begins. Gives its step."""
+        step = newest(folder) + INTERVAL
+        wait_for(lambda: store.scratch(step).exists() or newest(folder) >= step)
+        return step
+
+    span = 1.0
+    if rng.random() < 0.7:
+        # Time one save and aim at the next, so that every part of it is hit on any machine.
+        # A run's first save is slower than the rest.
         wait_for(lambda: newest(folder) > resumed_from)
-    if rng.random() < 0.6:
-        wait_for(lambda: is_saving(folder))
-    time.sleep(rng.uniform(0, 0.3))
+        timed, began = wait_for_save(), time.monotonic()
+        wait_for(lambda: newest(folder) >= timed)
+        span = time.monotonic() - began
+        wait_for_save()
+    time.sleep(rng.uniform(0, span))
     in_a_save = is_saving(folder)
     for victim in rng.choice([[rng.choice(ranks)], ranks]):
         victim.kill()
