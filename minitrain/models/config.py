@@ -149,7 +149,8 @@ class DecoderConfig:
             if not change or (key == "rope_scaling" and "rope_type" in change):
                 rope = {"rope_theta": rope["rope_theta"]}
             rope |= change
-            if "factor" in change and rope.get("rope_type", "default") == "default":
+            factor = convert(change.get("factor"), float | None, f"{prefix}{key}.factor")
+            if factor is not None and rope.get("rope_type", "default") == "default":
                 raise ConfigError(f"{prefix}{key}.factor does nothing without a rope_type.")
         rope["rope_theta"] = changes.pop("rope_theta", rope["rope_theta"])
         table |= changes | {"rope_parameters": rope}
@@ -166,6 +167,8 @@ class DecoderConfig:
                 f"{prefix}rope_scaling hides rope_parameters and its rope_theta. Keep one of them."
             )
         kind = rope.setdefault("rope_type", "default")
+        if kind == "default":
+            rope.pop("factor", None)  # unused, and `overridden` would not take it back
         if "partial_rotary_factor" in rope:
             table["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
         if kind in ("linear", "llama3", "yarn") and rope.get("factor") is None:

@@ -10,8 +10,9 @@ import transformers
 
 from minitrain import CheckpointError
 from minitrain.cli import export, generate, inspect, plan
-from minitrain.config import from_settings, load_config
+from minitrain.config import from_settings, load_config, to_toml
 from minitrain.memory import memory_of
+from minitrain.models import build_model
 from minitrain.parallel import ParallelDims
 from minitrain.verify.trial import design_trial
 from tests import reference
@@ -61,6 +62,27 @@ def test_verify_shrinks_a_large_job_and_keeps_its_axes(tmp_path):
     settings = dataclasses.asdict(trial) | {"job.dump_folder": str(tmp_path / "run")}
     trained(4, settings)
     assert rows(settings)[-1]["step"] == 3
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--config=debug",
+        "--config=debug_moe --model.overrides.rope_scaling=none",
+        "--config=debug --model.overrides.rope_scaling.type=linear "
+        "--model.overrides.rope_scaling.factor=2",
+        "--config=llama3_8b",
+        "--config=llama3_8b --model.overrides.rope_parameters.rope_type=default",
+        "--config=deepseek_v3_16b",
+    ],
+)
+def test_verify_hands_its_ranks_the_users_rope_settings(arguments, tmp_path):
+    config = load_config(arguments.split())
+    trial, _ = design_trial(config, 8, tmp_path)
+    (tmp_path / "trial.toml").write_text(to_toml(trial))
+    reread = load_config([f"--config={tmp_path / 'trial.toml'}"])
+    original, *copies = (build_model(c.model).config for c in (config, trial, reread))
+    assert [copy.rope_parameters for copy in copies] == [original.rope_parameters] * 2
 
 
 def bytes_held(settings):
