@@ -129,9 +129,9 @@ def test_bfloat16_follows_float32_and_the_bias_still_moves(mesh, one_process, tm
 def count_all_reduces(settings):
     trainer, calls, all_reduce = make_trainer(settings), [], dist.all_reduce
 
-    def counted(tensor, *args, group=None, **kwargs):
+    def counted(tensor, op=dist.ReduceOp.SUM, group=None, **kwargs):
         calls.append(group is trainer.mesh.groups["replicate"])
-        return all_reduce(tensor, *args, group=group, **kwargs)
+        return all_reduce(tensor, op, group, **kwargs)
 
     dist.all_reduce = counted
     trainer.train_step()
