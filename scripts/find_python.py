@@ -25,11 +25,13 @@ def requirements(dev: bool) -> "list[str]":
 
 
 def is_met(requirement: str) -> bool:
-    name, _, oldest = requirement.partition(">=")
+    name, _, versions = requirement.partition(">=")
+    oldest, _, too_new = versions.partition(",<")
     try:
-        return numbers(metadata.version(name)) >= numbers(oldest)
+        found = numbers(metadata.version(name))
     except metadata.PackageNotFoundError:
         return False
+    return found >= numbers(oldest) and (not too_new or found < numbers(too_new))
 
 
 def numbers(version: str) -> "list[int]":
