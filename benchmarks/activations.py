@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from benchmarks.common import trainer_for
 from minitrain import load_config
-from minitrain.memory import memory_of
+from minitrain.cli.plan.memory import memory_of
 from minitrain.parallel.context import own_tokens
 from minitrain.torch_private import AllocationLog
 

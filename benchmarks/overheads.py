@@ -12,11 +12,11 @@ import psutil
 import torch
 
 from benchmarks.common import seconds, spread, trainer_for
+from minitrain.checks.gradients import GradientTracker
 from minitrain.config.schema import Optimizer
-from minitrain.metrics import peak_memory
 from minitrain.optim import AdamW
 from minitrain.parallel.anchors import Anchors
-from minitrain.parallel.ledger import Ledger
+from minitrain.training.metrics import peak_memory
 
 # 25 million parameters: the blocks of the speed benchmark's dense model, with a small vocabulary.
 MEDIUM = """
@@ -45,11 +45,11 @@ def ledger() -> None:
 
     methods = {
         cls: {name: timed(f) for name, f in vars(cls).items() if callable(f) and "__" not in name}
-        for cls in (Ledger, Anchors)
+        for cls in (GradientTracker, Anchors)
     }
     for name, model in (("debug.toml", "--config debug.toml"), ("25M, 512 tokens", MEDIUM)):
         with (
-            mock.patch.multiple(Ledger, **methods[Ledger]),
+            mock.patch.multiple(GradientTracker, **methods[GradientTracker]),
             mock.patch.multiple(Anchors, **methods[Anchors]),
             trainer_for(model) as trainer,
         ):

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import tokenizers
 
-from minitrain import hub
 from minitrain.cli import prepare
+from minitrain.hf import hub
 
 ROW_CHARACTERS = 1000
 PREPARE = "import sys; from minitrain.cli import prepare; prepare.main(sys.argv[1:])"

@@ -13,11 +13,11 @@ from datetime import timedelta
 import torch
 
 from minitrain import load_config, torch_private
-from minitrain.metrics import peak_memory
 from minitrain.models import build_model
-from minitrain.models.initialize import allocate, initialize
+from minitrain.models.init import allocate, initialize
 from minitrain.optim import AdamW
 from minitrain.parallel import Mesh, ParallelDims, parallelize
+from minitrain.training.metrics import peak_memory
 
 JOB = """
     --config debug_moe.toml --parallelism.pipeline_parallel_degree 2

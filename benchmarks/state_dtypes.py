@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack
 
 from benchmarks.common import trainer_for
-from minitrain.memory import local_bytes
+from minitrain.cli.plan.memory import local_bytes
 
 DTYPES, STEPS = ("float32", "bfloat16", "float8"), 1000
 

@@ -15,7 +15,7 @@ from minitrain.errors import (
 
 if TYPE_CHECKING:
     from minitrain.batch import split_dict
-    from minitrain.trainer import Trainer
+    from minitrain.training.trainer import Trainer
 
 __all__ = [
     "CheckpointError",
@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 # These import torch, which takes seconds that `--help` and a mistyped key should not wait for.
-_LAZY = {"Trainer": "minitrain.trainer", "split_dict": "minitrain.batch"}
+_LAZY = {"Trainer": "minitrain.training.trainer", "split_dict": "minitrain.batch"}
 
 
 def __getattr__(name: str) -> Any:

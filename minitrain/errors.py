@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+# Names a folder in which ranks leave their errors, for the launcher to show each just once.
+ERROR_FOLDER = "MINITRAIN_ERROR_FOLDER"
+
 
 class MinitrainError(Exception):
     """A failure whose message names the cause and the way out."""

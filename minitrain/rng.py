@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minitrain.shards import Box
+from minitrain.shards import ShardExtent
 
 
 def key(*parts: object) -> int:
@@ -39,7 +39,7 @@ class Counters(NamedTuple):
     columns: Tensor
 
     @classmethod
-    def of(cls, box: Box, seed: int, name: str, device: torch.device) -> "Counters":
+    def of(cls, box: ShardExtent, seed: int, name: str, device: torch.device) -> "Counters":
         spans = [torch.arange(part.start, part.stop, device=device) for part in box.slices]
         rows = torch.zeros(1, dtype=torch.int64, device=device)
         for span, length in zip(spans[:-1], box.shape):

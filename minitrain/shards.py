@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 
 @dataclass(frozen=True)
-class Box:
+class ShardExtent:
     """A block of `size` elements at `offset` in a tensor of `shape`."""
 
     shape: tuple[int, ...]
@@ -58,7 +58,7 @@ def cuts(tensor: Tensor) -> dict[str, int]:
     return {axis: placement.dim for axis, placement in placed if hasattr(placement, "dim")}
 
 
-def box_of(tensor: Tensor) -> Box:
+def shard_extent(tensor: Tensor) -> ShardExtent:
     offset, size = [0] * tensor.ndim, list(tensor.shape)
     # TP and EP cut first; FSDP then cuts their piece again. Each cuts as torch.chunk does.
     for axis, dim in cuts(tensor).items():
@@ -68,7 +68,7 @@ def box_of(tensor: Tensor) -> Box:
         start = min(piece * mesh.get_local_rank(axis), size[dim])
         offset[dim] += start
         size[dim] = min(piece, size[dim] - start)
-    return Box(tuple(tensor.shape), tuple(offset), tuple(size))
+    return ShardExtent(tuple(tensor.shape), tuple(offset), tuple(size))
 
 
 def placed_like(tensor: Tensor, values: Tensor, shape: tuple[int, ...], placements: list) -> Tensor:

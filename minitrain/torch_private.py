@@ -76,10 +76,10 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
-def softmax_backward(grad: Tensor, chances: Tensor) -> Tensor:
+def softmax_backward(grad: Tensor, probs: Tensor) -> Tensor:
     """The gradient of a softmax over the last dimension, in one pass and in place of `grad`."""
     backward = torch.ops.aten._softmax_backward_data
-    return backward(grad, chances, -1, chances.dtype, grad_input=grad)
+    return backward(grad, probs, -1, probs.dtype, grad_input=grad)
 
 
 def recompute_pointwise_results() -> None:

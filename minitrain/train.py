@@ -9,12 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from minitrain.config import Config, load_config
-from minitrain.config.describe import describe_keys
-from minitrain.errors import MinitrainError
-from minitrain.interrupts import STOP_SIGNALS
-
-# Names a folder in which ranks leave their errors, for the launcher to show each just once.
-ERROR_FOLDER = "MINITRAIN_ERROR_FOLDER"
+from minitrain.config.help import describe_keys
+from minitrain.errors import ERROR_FOLDER, MinitrainError
+from minitrain.runtime.signals import STOP_SIGNALS
 
 USAGE = """\
 usage: minitrain train --config FILE [--section.key VALUE ...]
@@ -45,7 +42,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _train(config: Config) -> None:
-    from minitrain.trainer import Trainer  # after the config, whose mistakes need no torch
+    from minitrain.training.trainer import Trainer  # after the config, whose mistakes need no torch
 
     trainer = Trainer(config)
     # For good: a signal that comes as the job ends must not turn its success into a failure.

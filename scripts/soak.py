@@ -33,7 +33,7 @@ JOB = f"""
 
 # Ranks are forked from a server that has done the slow imports, so a restart takes a second.
 FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(["minitrain.trainer", "torch._dynamo"])
+FORK.set_forkserver_preload(["minitrain.training.trainer", "torch._dynamo"])
 
 
 def run_rank(environment: dict[str, str], arguments: list[str], report: Connection) -> None:

@@ -26,7 +26,9 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Ranks are forked from a server that has done the slow imports once.
 FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(["minitrain.trainer", "torch._dynamo", "torch.distributed.pipelining"])
+FORK.set_forkserver_preload(
+    ["minitrain.training.trainer", "torch._dynamo", "torch.distributed.pipelining"]
+)
 
 SIZES = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 4}
 LLAMA = {

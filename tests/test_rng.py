@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minitrain.rng import Counters
-from minitrain.shards import Box
+from minitrain.shards import ShardExtent
 
 
 def normal(shape, seed=0, name="w", offset=None, size=None):
-    box = Box(shape, offset or (0,) * len(shape), size or shape)
+    box = ShardExtent(shape, offset or (0,) * len(shape), size or shape)
     return Counters.of(box, seed, name, torch.device("cpu")).normal().view(box.size)
 
 

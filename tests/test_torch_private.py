@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 
 from minitrain import torch_private
 from minitrain.config import from_settings
-from minitrain.parallel import World
+from minitrain.runtime.world import World
 from tests.harness import ROOT, on_ranks
 
 
@@ -54,8 +54,8 @@ def test_norms():
 
 def test_softmax_backward():
     scores, grad = torch.randn(3, 5, requires_grad=True), torch.randn(3, 5)
-    (expected,) = torch.autograd.grad(chances := scores.softmax(-1), scores, grad)
-    torch.testing.assert_close(torch_private.softmax_backward(grad, chances.detach()), expected)
+    (expected,) = torch.autograd.grad(probs := scores.softmax(-1), scores, grad)
+    torch.testing.assert_close(torch_private.softmax_backward(grad, probs.detach()), expected)
 
 
 def test_compile_settings():

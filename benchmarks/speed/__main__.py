@@ -44,6 +44,7 @@ def parse(cuda: bool) -> argparse.Namespace:
         default=not cuda,
         help="keep all contenders in memory (default on a CPU), or start each anew for each turn",
     )
+    add("--baseline", type=Path, help="another checkout of minitrain, to run as a contender too")
     add("--smoke", action="store_true", help="a tiny shape, to see that everything runs")
     add("--json", type=Path, help="also write every measurement here")
     add("overrides", nargs="*", help="for example: -- --optimizer.state_dtype float8")
@@ -71,6 +72,8 @@ def main() -> int:
     device = "cuda" if cuda else "cpu"
     args = parse(cuda)
     names = [name for name in CONTENDERS if {name, name.split("-")[0]} & set(args.contenders)]
+    if args.baseline:
+        names += [name.replace("minitrain", "baseline") for name in names if "minitrain" in name]
     machine, fast_bfloat16 = hardware(cuda)
     packages = ("torch", *TRAINERS[1:])
     versions = {
@@ -94,6 +97,7 @@ def main() -> int:
                 dtype=args.dtype or ("bfloat16" if fast_bfloat16 else "float32"),
                 tokens_file=Path(folder, "tokens.npy"),
                 minitrain_overrides=tuple(args.overrides),
+                baseline=str(args.baseline.resolve()) if args.baseline else None,
             )
             length = BATCHES * case.rows * seq_len + 1
             ids = np.random.default_rng(0).integers(sizes["vocab_size"], size=length, dtype="int32")

@@ -39,6 +39,9 @@ def serve(case: Case, name: str, rank: int, folder: Path, pipe: Connection) -> N
     )
     torch.manual_seed(0)
     trainer, _, variant = name.partition("-")
+    if trainer == "baseline":
+        sys.path.insert(0, case.baseline)
+        trainer = "minitrain"
     module = importlib.import_module(f"benchmarks.speed.contenders.{trainer}")
     loop = module.build(case, variant == "compiled")
     torch.set_num_threads(case.threads)  # a trainer may have helped itself to more

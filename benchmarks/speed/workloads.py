@@ -71,6 +71,8 @@ class Case:
     dtype: str
     tokens_file: Path
     minitrain_overrides: tuple[str, ...]
+    baseline: str | None = None
+    """The folder of another checkout of minitrain."""
 
     @property
     def moe(self) -> bool:

@@ -19,18 +19,18 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from minitrain.errors import CheckpointError, in_bytes
-from minitrain.shards import Box, box_of, local
+from minitrain.shards import ShardExtent, local, shard_extent
 
 # Reading needs no other rank, which DCP takes for an oversight.
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
-Pieces = dict[str, tuple[Box, Tensor]]
+Pieces = dict[str, tuple[ShardExtent, Tensor]]
 
 
 @torch.no_grad()
 def pieces_of(tensors: Mapping[str, Tensor]) -> Pieces:
     """This rank's values of each tensor, and their place in it."""
-    return {name: (box_of(t), local(t)) for name, t in tensors.items() if local(t).numel()}
+    return {name: (shard_extent(t), local(t)) for name, t in tensors.items() if local(t).numel()}
 
 
 def write_pieces(pieces: Pieces, folder: Path, group: ProcessGroup) -> None:
@@ -47,7 +47,7 @@ def read_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
         dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
 
 
-def _chunk(box: Box) -> dcp.ChunkStorageMetadata:
+def _chunk(box: ShardExtent) -> dcp.ChunkStorageMetadata:
     return dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.size))
 
 
@@ -57,7 +57,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         self.pieces = pieces
 
     def create_local_plan(self) -> dcp.SavePlan:
-        def item(name: str, box: Box, values: Tensor) -> dcp.WriteItem:
+        def item(name: str, box: ShardExtent, values: Tensor) -> dcp.WriteItem:
             data = TensorWriteData(
                 _chunk(box), TensorProperties(values.dtype), torch.Size(box.shape)
             )

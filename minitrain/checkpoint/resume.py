@@ -13,9 +13,9 @@ from minitrain.checkpoint.state import OPTIMIZER, State, declare_tensors, optimi
 from minitrain.checkpoint.store import DAMAGE_NOTE, Store, is_checkpoint
 from minitrain.config.schema import Checkpoint
 from minitrain.errors import CheckpointError, listed
-from minitrain.models.outline import Outline
+from minitrain.models.info import ModelInfo
 from minitrain.optim.state import new_state
-from minitrain.parallel import World
+from minitrain.runtime.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Start:
     manifest: Manifest
     weights_only: bool = False
 
-    def check_model(self, outline: Outline) -> None:
+    def check_model(self, outline: ModelInfo) -> None:
         stored = {k: v for k, v in self.manifest.tensors.items() if not k.startswith(OPTIMIZER)}
         changes = _differences(stored, declare_tensors(outline, None), show)
         if not (changes or self.weights_only):

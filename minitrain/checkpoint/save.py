@@ -17,7 +17,7 @@ from minitrain.checkpoint.state import count_bytes
 from minitrain.checkpoint.store import Store, files_in, flush_to_disk
 from minitrain.data import Tokenizer
 from minitrain.errors import in_bytes
-from minitrain.parallel import World
+from minitrain.runtime.world import World
 
 logger = logging.getLogger(__name__)
 

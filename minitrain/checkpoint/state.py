@@ -10,7 +10,7 @@ from torch import Tensor
 
 from minitrain.errors import CheckpointError
 from minitrain.models import Decoder
-from minitrain.models.outline import Outline
+from minitrain.models.info import ModelInfo
 from minitrain.optim import AdamW
 from minitrain.optim.state import MOMENTS, declare
 from minitrain.shards import local
@@ -20,7 +20,7 @@ OPTIMIZER = "optimizer."
 Declared = dict[str, dict[str, Any]]
 
 
-def declare_tensors(outline: Outline, state_dtype: str | None) -> Declared:
+def declare_tensors(outline: ModelInfo, state_dtype: str | None) -> Declared:
     """The whole model's, on any mesh. Without a `state_dtype`, the weights alone."""
     forms = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in outline.tensors.items()}
     for name, parameter in outline.parameters.items() if state_dtype else ():
@@ -42,7 +42,7 @@ def count_bytes(declared: Declared) -> int:
 class State:
     """This rank's live tensors."""
 
-    outline: Outline
+    outline: ModelInfo
     model: Decoder
     optimizer: AdamW
 

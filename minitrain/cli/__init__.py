@@ -5,7 +5,7 @@ import re
 import sys
 
 from minitrain.errors import MinitrainError, did_you_mean
-from minitrain.logs import set_up_logging
+from minitrain.runtime.logs import set_up_logging
 
 COMMANDS = {
     "train": "start the ranks of this host and train",

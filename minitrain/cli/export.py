@@ -5,11 +5,11 @@ import tempfile
 from pathlib import Path
 
 from minitrain.checkpoint.dcp_io import explained
-from minitrain.checkpoint.export import SHARD_BYTES, Export
 from minitrain.checkpoint.reader import Reader
 from minitrain.cli.arguments import size_in_bytes
 from minitrain.errors import CheckpointError, in_bytes
-from minitrain.models.outline import Outline
+from minitrain.hf.export import SHARD_BYTES, Export
+from minitrain.models.info import ModelInfo
 
 
 def main(arguments: list[str]) -> None:
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
     reader = Reader(options.checkpoint)
     reader.verify()
     config = reader.manifest.config
-    outline = Outline.of(reader.meta_model(), config["training"]["seq_len"])
+    outline = ModelInfo.of(reader.meta_model(), config["training"]["seq_len"])
     dtype = options.dtype or config["checkpoint"]["export_dtype"]
     export = Export(outline, dtype, options.shard_size)
     with explained("Writing", out):

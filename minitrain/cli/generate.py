@@ -14,9 +14,9 @@ from minitrain.data import Tokenizer, load_tokenizer
 from minitrain.data.documents import check_unicode
 from minitrain.data.tokenizer import BYTES
 from minitrain.errors import DataError
+from minitrain.hf.load import Pretrained
 from minitrain.models import Decoder, build_model
-from minitrain.models.hf import Pretrained
-from minitrain.models.initialize import allocate
+from minitrain.models.init import allocate
 from minitrain.models.sample import sample
 
 logger = logging.getLogger(__name__)

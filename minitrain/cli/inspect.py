@@ -8,7 +8,7 @@ from minitrain.checkpoint.reader import Reader
 from minitrain.checkpoint.state import OPTIMIZER, Declared, count_bytes, show
 from minitrain.errors import in_bytes
 from minitrain.parallel import ParallelDims
-from minitrain.summary import as_table
+from minitrain.training.summary import as_table
 
 
 def main(arguments: list[str]) -> None:

@@ -15,9 +15,9 @@ def main(arguments: list[str]) -> None:
     # These take seconds to import, which a mistake in the config need not wait for.
     import torch
 
-    from minitrain.cli.launch import count_from, launch
     from minitrain.parallel import ParallelDims
-    from minitrain.parallel.machine import device_type
+    from minitrain.runtime.device import device_type
+    from minitrain.runtime.launch import count_from, launch
 
     hosts = count_from("NNODES", 1)
     needed = ParallelDims.smallest(config.parallelism).world_size

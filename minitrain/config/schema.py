@@ -85,6 +85,7 @@ class Source:
     split: str | None = None
     text_column: str | None = None
     max_tokens: Count | None = None
+    token_dtype: Literal["uint16", "uint32"] | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,8 @@ class Data:
     """Keep packed documents from attending to each other. Always on for chats."""
     cache_folder: Place | None = None
     """Where tokenised data is kept. Unset: `$XDG_CACHE_HOME/minitrain` or `~/.cache/minitrain`."""
+    token_dtype: Literal["uint16", "uint32"] | None = None
+    """The type of the ids in a token file that has no header to say so."""
 
 
 @dataclass(frozen=True)

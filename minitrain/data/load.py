@@ -6,7 +6,6 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from minitrain import hub
 from minitrain.config import Config
 from minitrain.data.cache import open_corpus
 from minitrain.data.corpus import MANIFEST, Corpus
@@ -17,6 +16,7 @@ from minitrain.data.sources import Source, locate, training_sources, validation_
 from minitrain.data.stream import TrainingData
 from minitrain.data.tokenizer import BYTES, FILES, Tokenizer
 from minitrain.errors import DataError, MinitrainError
+from minitrain.hf import hub
 
 logger = logging.getLogger(__name__)
 

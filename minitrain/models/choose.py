@@ -6,7 +6,8 @@ from pathlib import Path
 
 from minitrain.config.schema import Model
 from minitrain.errors import ConfigError, listed
-from minitrain.models import deepseek_v3, hf, llama3
+from minitrain.hf import hub
+from minitrain.models import deepseek_v3, llama3
 from minitrain.models.decoder import Decoder
 from minitrain.models.spec import ModelSpec
 
@@ -16,7 +17,7 @@ BUILT_IN = {"llama3": llama3.SPEC, "deepseek_v3": deepseek_v3.SPEC}
 def build_model(settings: Model) -> Decoder:
     spec = find_spec(settings.name)
     if settings.from_pretrained:
-        table = hf.read_config(settings.from_pretrained)
+        table = hub.read_config(settings.from_pretrained)
         source = f"{settings.from_pretrained}/config.json"
         spec = spec_for_type(settings.name, table.get("model_type"), source)
         config = spec.config_class.from_hf(table, source)

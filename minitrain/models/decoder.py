@@ -9,7 +9,7 @@ from minitrain.models.config import DecoderConfig
 from minitrain.models.spec import ModelSpec
 from minitrain.nn import Context, MoE, Router, Routing
 from minitrain.nn.attention import document_mask
-from minitrain.nn.loss import OutputHead
+from minitrain.nn.lm_head import OutputHead
 
 
 class Stage(NamedTuple):

@@ -43,9 +43,9 @@ def sample(
 def pick(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
     if temperature == 0:
         return int(logits.argmax())
-    chances, ids = (logits.double() / temperature).softmax(-1).sort(descending=True)
-    chances[chances.cumsum(0) - chances >= top_p] = 0
-    return int(ids[torch.multinomial(chances, 1, generator=generator)])
+    probs, ids = (logits.double() / temperature).softmax(-1).sort(descending=True)
+    probs[probs.cumsum(0) - probs >= top_p] = 0
+    return int(ids[torch.multinomial(probs, 1, generator=generator)])
 
 
 def _attend_with_cache(

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from minitrain.nn.blocked import attend_in_blocks
-from minitrain.nn.linear import ON_AMD
+from minitrain.cpu.attention import attend_in_blocks
+from minitrain.cpu.matmul import ON_AMD
 
 Mask = Tensor | BlockMask
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minitrain.nn.linear import keep_inputs, matmul
+from minitrain.cpu.matmul import keep_inputs, matmul
 
 
 @torch.library.custom_op("minitrain::grouped_matmul", mutates_args=())

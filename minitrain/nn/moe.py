@@ -47,14 +47,14 @@ class Router(nn.Module):
         """Every expert's score, then the weights and the numbers of each token's experts."""
         scores = F.linear(x.float(), self.weight.float()).sigmoid()
         # The bias steers the choice only; the weights come from the plain scores.
-        appeal = scores.detach() + self.e_score_correction_bias
+        biased_scores = scores.detach() + self.e_score_correction_bias
         if self.top_groups < self.n_groups:
-            groups = appeal.unflatten(-1, (self.n_groups, -1))
-            merit = groups.topk(2).values.sum(-1)
-            best = merit.topk(self.top_groups).indices
-            closed = torch.ones_like(merit, dtype=torch.bool).scatter(-1, best, False)
-            appeal = groups.masked_fill(closed[..., None], -torch.inf).flatten(-2)
-        chosen = appeal.topk(self.top_k).indices
+            groups = biased_scores.unflatten(-1, (self.n_groups, -1))
+            group_scores = groups.topk(2).values.sum(-1)
+            best = group_scores.topk(self.top_groups).indices
+            closed = torch.ones_like(group_scores, dtype=torch.bool).scatter(-1, best, False)
+            biased_scores = groups.masked_fill(closed[..., None], -torch.inf).flatten(-2)
+        chosen = biased_scores.topk(self.top_k).indices
         weights = scores.gather(-1, chosen)
         return scores, self.scale * (_shares(weights) if self.normalize else weights), chosen
 

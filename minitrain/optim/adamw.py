@@ -9,7 +9,7 @@ from torch.optim.adamw import adamw
 
 from minitrain import rng, torch_private
 from minitrain.config.schema import Optimizer
-from minitrain.optim.low_bit import Shard, Stored, Target, rewrite
+from minitrain.optim.low_precision import Shard, Stored, Target, rewrite
 from minitrain.optim.state import MOMENTS, moment_dtype, new_state
 from minitrain.shards import local
 

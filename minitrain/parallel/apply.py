@@ -6,16 +6,16 @@ from functools import partial
 import torch
 
 from minitrain import torch_private
+from minitrain.checks.tp_plan import check_roles
 from minitrain.config import Config
 from minitrain.models import Decoder
 from minitrain.models.decoder import Stage
 from minitrain.nn import MoE
-from minitrain.parallel import fsdp, pipeline, recompute
-from minitrain.parallel.compiling import compile_block, compile_loss
+from minitrain.parallel import activation_checkpoint, fsdp, pipeline
+from minitrain.parallel.compile import compile_block, compile_loss
 from minitrain.parallel.context import apply_context_parallel
 from minitrain.parallel.expert import apply_expert_parallel
 from minitrain.parallel.mesh import Mesh
-from minitrain.parallel.roles import check_roles
 from minitrain.parallel.tensor import apply_tensor_parallel
 
 
@@ -47,13 +47,13 @@ def parallelize(
         torch_private.recompute_pointwise_results()  # next to a CPU's matmuls, that is free
     settings = config.activation_checkpoint
     for number, block in model.model.layers.items():
-        if recompute.keeps_dearest(settings):
-            recompute.recompute_cheap_ops(block)
+        if activation_checkpoint.is_per_op_checkpointing(settings):
+            activation_checkpoint.checkpoint_per_op(block)
         if "model" in compiled:
-            compile_block(block, fsdp.experts_live_apart(dims))
+            compile_block(block, fsdp.experts_have_own_mesh(dims))
         # Outside the compiled block: a checkpoint around EP's graph break would run it all eagerly.
-        if recompute.recomputes_whole(settings, int(number)):
-            recompute.recompute_whole(block)
+        if activation_checkpoint.is_fully_checkpointed(settings, int(number)):
+            activation_checkpoint.checkpoint_block(block)
     if "loss" in compiled and model.lm_head is not None:
         compile_loss(model)
 

@@ -9,14 +9,14 @@ from torch.distributed import ProcessGroup
 from minitrain import torch_private
 
 
-def gather_tokens(x: Tensor, group: ProcessGroup) -> Tensor:
+def all_gather_sequence(x: Tensor, group: ProcessGroup) -> Tensor:
     """Join the ranks' slices of [rows, tokens, dim]."""
-    return _GatherTokens.apply(x, group)
+    return _AllGatherSequence.apply(x, group)
 
 
-def sum_and_cut_tokens(x: Tensor, group: ProcessGroup) -> Tensor:
+def reduce_scatter_sequence(x: Tensor, group: ProcessGroup) -> Tensor:
     """Sum [rows, tokens, dim] over the ranks, and keep this rank's slice of the tokens."""
-    return _SumAndCutTokens.apply(x, group)
+    return _ReduceScatterSequence.apply(x, group)
 
 
 def exchange(
@@ -35,7 +35,7 @@ def _sum_and_cut(x: Tensor, group: ProcessGroup) -> Tensor:
     return torch_private.reduce_scatter(by_rank.flatten(0, 1).contiguous(), group)
 
 
-class _GatherTokens(torch.autograd.Function):
+class _AllGatherSequence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
@@ -46,7 +46,7 @@ class _GatherTokens(torch.autograd.Function):
         return _sum_and_cut(grad, ctx.group), None
 
 
-class _SumAndCutTokens(torch.autograd.Function):
+class _ReduceScatterSequence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group

@@ -16,7 +16,7 @@ from minitrain.nn.moe import run_experts, sorting, take_rows
 from minitrain.parallel.anchors import tied
 from minitrain.parallel.collectives import exchange
 from minitrain.parallel.mesh import Mesh
-from minitrain.parallel.wrap import cut_parameter
+from minitrain.parallel.wrap import shard_parameter
 from minitrain.shards import local
 
 WIDTH_DIM = {"gate_proj": 1, "up_proj": 1, "down_proj": 2}
@@ -29,7 +29,7 @@ def apply_expert_parallel(model: Decoder, mesh: Mesh) -> None:
             continue
         for name, dim in WIDTH_DIM.items():
             whole, dims = getattr(moe.experts, name), {"ep": 0, "etp": dim}
-            cut = cut_parameter(f"{path}.experts.{name}", whole, mesh.experts[axes], dims)
+            cut = shard_parameter(f"{path}.experts.{name}", whole, mesh.experts[axes], dims)
             setattr(moe.experts, name, cut)
         moe.experts.forward = partial(_run_own_experts, moe.experts)  # type: ignore[method-assign]
         moe.dispatch = partial(_dispatch, mesh.groups["dispatch"], mesh.dims.etp)

@@ -8,16 +8,16 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from minitrain.cpu import gloo
 from minitrain.errors import ReductionError
 from minitrain.models import Decoder
 from minitrain.nn import Experts
-from minitrain.parallel import gloo
 from minitrain.parallel.dims import ParallelDims
 from minitrain.parallel.mesh import Mesh
 from minitrain.shards import local
 
 
-def experts_live_apart(dims: ParallelDims) -> bool:
+def experts_have_own_mesh(dims: ParallelDims) -> bool:
     """Whether experts are sharded over other ranks than the rest of their block."""
     return dims.tp > 1 or dims.ep * dims.etp > 1
 
@@ -28,7 +28,7 @@ def plan_units(model: Decoder, dims: ParallelDims) -> list[nn.Module]:
         module
         for block in model.model.layers.values()
         for module in block.modules()
-        if module is block or (isinstance(module, Experts) and experts_live_apart(dims))
+        if module is block or (isinstance(module, Experts) and experts_have_own_mesh(dims))
     ]
     if not model.config.tie_word_embeddings:
         units = [model.model.embed_tokens, *units, model.lm_head]
@@ -72,7 +72,7 @@ def apply_fsdp(model: Decoder, mesh: Mesh, dtype: torch.dtype, reshard: bool) ->
         if mesh.device.type == "cpu":
             sharded.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]
             sharded.set_custom_reduce_scatter(gloo.ReduceScatter())  # type: ignore[arg-type]
-    if experts_live_apart(mesh.dims) and mesh.dims.pp == 1:
+    if experts_have_own_mesh(mesh.dims) and mesh.dims.pp == 1:
         _prefetch_whole_blocks(model)
 
 

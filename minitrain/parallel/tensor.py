@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from minitrain import torch_private
+from minitrain.checks.tp_plan import regions
+from minitrain.cpu.matmul import linear
 from minitrain.models import Decoder, Role
-from minitrain.nn.linear import linear
-from minitrain.nn.loss import OutputHead
+from minitrain.nn.lm_head import OutputHead
 from minitrain.parallel.anchors import tied
-from minitrain.parallel.collectives import gather_tokens, sum_and_cut_tokens
+from minitrain.parallel.collectives import all_gather_sequence, reduce_scatter_sequence
 from minitrain.parallel.mesh import Mesh
-from minitrain.parallel.roles import regions
-from minitrain.parallel.wrap import cut_parameter, wrap_forward
-from minitrain.shards import box_of, local
+from minitrain.parallel.wrap import shard_parameter, wrap_forward
+from minitrain.shards import local, shard_extent
 
 
 def apply_tensor_parallel(model: Decoder, mesh: Mesh) -> None:
@@ -32,7 +32,9 @@ def apply_tensor_parallel(model: Decoder, mesh: Mesh) -> None:
         if (whole := getattr(module, attribute)) is None:
             return
         if whole not in done:  # a shared parameter stays shared
-            done[whole] = cut_parameter(f"{name}.{attribute}", whole, mesh.dense["tp"], {"tp": dim})
+            done[whole] = shard_parameter(
+                f"{name}.{attribute}", whole, mesh.dense["tp"], {"tp": dim}
+            )
         setattr(module, attribute, done[whole])
 
     for number, block in model.model.layers.items():
@@ -50,11 +52,11 @@ def apply_tensor_parallel(model: Decoder, mesh: Mesh) -> None:
 
     if (embedding := model.model.embed_tokens) is not None:
         cut(embedding, "model.embed_tokens", "weight", dim=0)
-        first_id = box_of(embedding.weight).offset[0]
+        first_id = shard_extent(embedding.weight).offset[0]
         embedding.forward = partial(_embed, embedding, first_id, group)  # type: ignore[method-assign]
     if (head := model.lm_head) is not None:
         cut(head, "lm_head", "weight", dim=0)
-        head.first_id = box_of(head.weight).offset[0]
+        head.first_id = shard_extent(head.weight).offset[0]
         head.over_vocabulary = partial(torch_private.all_reduce, group=group)
         head.forward = partial(_project, head, group)  # type: ignore[method-assign]
 
@@ -62,8 +64,8 @@ def apply_tensor_parallel(model: Decoder, mesh: Mesh) -> None:
 def _on_whole_rows(
     group: ProcessGroup, forward: Callable, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    rows = gather_tokens(x, group)
-    return sum_and_cut_tokens(tied(forward(rows, *args, **kwargs), rows), group)
+    rows = all_gather_sequence(x, group)
+    return reduce_scatter_sequence(tied(forward(rows, *args, **kwargs), rows), group)
 
 
 def _column_linear(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -80,8 +82,8 @@ def _embed(embedding: nn.Embedding, first_id: int, group: ProcessGroup, ids: Ten
     weight, ids = local(embedding.weight), ids - first_id
     is_mine = (ids >= 0) & (ids < len(weight))
     vectors = F.embedding(ids.where(is_mine, 0), weight) * is_mine[..., None]
-    return sum_and_cut_tokens(vectors, group)
+    return reduce_scatter_sequence(vectors, group)
 
 
 def _project(head: OutputHead, group: ProcessGroup, x: Tensor, labels: Tensor | None) -> Tensor:
-    return head.project(gather_tokens(x, group), local(head.weight), labels)
+    return head.project(all_gather_sequence(x, group), local(head.weight), labels)

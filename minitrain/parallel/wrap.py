@@ -17,7 +17,7 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *bound: Any) ->
     module.forward = partial(wrapper, *bound, module.forward)
 
 
-def cut_parameter(
+def shard_parameter(
     name: str, whole: Tensor, mesh: DeviceMesh, dims: Mapping[str, int]
 ) -> nn.Parameter:
     """`whole` as a DTensor that each axis of `mesh` cuts along the dimension given in `dims`."""

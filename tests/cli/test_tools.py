@@ -10,11 +10,11 @@ import transformers
 
 from minitrain import CheckpointError
 from minitrain.cli import export, generate, inspect, plan
+from minitrain.cli.plan.memory import memory_of
+from minitrain.cli.verify.trial import design_trial
 from minitrain.config import from_settings, load_config, to_toml
-from minitrain.memory import memory_of
 from minitrain.models import build_model
 from minitrain.parallel import ParallelDims
-from minitrain.verify.trial import design_trial
 from tests import reference
 from tests.harness import (
     DEEPSEEK,

@@ -5,7 +5,7 @@ import pytest
 
 from minitrain import ConfigError, load_config
 from minitrain.config import to_toml
-from minitrain.config.describe import describe_keys
+from minitrain.config.help import describe_keys
 from minitrain.config.load import KEYS
 from tests.harness import ROOT
 

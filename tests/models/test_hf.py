@@ -10,9 +10,12 @@ from torch.testing import assert_close
 
 from minitrain import ConfigError, load_config
 from minitrain.config.schema import Model
-from minitrain.models import build_model, hf
+from minitrain.hf.export import write_safetensors
+from minitrain.hf.load import SINGLE_FILE, Pretrained
+from minitrain.models import build_model
 from minitrain.models.decoder import active_parameters, count_parameters
-from minitrain.models.initialize import allocate
+from minitrain.models.info import hf_config
+from minitrain.models.init import allocate
 from minitrain.models.sample import pick, sample
 from minitrain.nn import Rope
 from tests import reference
@@ -42,7 +45,7 @@ def load(folder):
     is_qwen = "qwen3" in (folder / "config.json").read_text()
     name = "examples.qwen3:SPEC" if is_qwen else "llama3"
     model = build_model(Model(name, from_pretrained=str(folder)))
-    pretrained = hf.Pretrained(str(folder), model)
+    pretrained = Pretrained(str(folder), model)
     allocate(model, torch.device("cpu"))
     pretrained.load_into(model)
     return model
@@ -60,8 +63,8 @@ def test_in_and_out_give_the_logits_of_transformers(table, tmp_path):
     assert_close(model(IDS).value, net(IDS).logits, atol=2e-5, rtol=0)
 
     out.mkdir()
-    hf.write_weights(model.spec, model.tensors(), out / hf.SINGLE_FILE)
-    (out / "config.json").write_text(json.dumps(hf.describe(model)))
+    write_safetensors(model.spec, model.tensors(), out / SINGLE_FILE)
+    (out / "config.json").write_text(json.dumps(hf_config(model)))
     assert torch.equal(reference.load(out)(IDS).logits, net(IDS).logits)
 
 
@@ -119,7 +122,7 @@ def test_what_would_change_the_logits_is_refused_by_name(changes, words, tmp_pat
 
 def test_a_stray_tensor_is_refused(tmp_path):
     reference.save_random_model(tmp_path, LLAMA)
-    path, name = tmp_path / hf.SINGLE_FILE, "model.layers.0.self_attn.q_proj.bias"
+    path, name = tmp_path / SINGLE_FILE, "model.layers.0.self_attn.q_proj.bias"
     save_file(load_file(path) | {name: torch.ones(32)}, path)
     with pytest.raises(ConfigError, match=name):
         load(tmp_path)

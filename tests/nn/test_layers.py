@@ -7,17 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from minitrain.nn import CausalAttention, Experts, MoE, Router, attention, loss
-from minitrain.nn.blocked import attend_in_blocks
+from minitrain.cpu.attention import attend_in_blocks
+from minitrain.cpu.matmul import matmul, onednn_linear
+from minitrain.nn import CausalAttention, Experts, MoE, Router, attention, lm_head
 from minitrain.nn.grouped import grouped_matmul
-from minitrain.nn.linear import matmul, onednn_linear
 from minitrain.torch_private import AllocationLog
 
 
 @given(st.integers(1, 1300), st.integers(2, 50))
 def test_the_chunked_loss_is_cross_entropy(tokens, vocabulary):
     torch.manual_seed(tokens)
-    head, x = loss.OutputHead(8, vocabulary), (5 * torch.randn(1, tokens, 8)).requires_grad_()
+    head, x = lm_head.OutputHead(8, vocabulary), (5 * torch.randn(1, tokens, 8)).requires_grad_()
     labels = torch.randint(vocabulary, (1, tokens)).masked_fill(torch.rand(1, tokens) < 0.3, -100)
     found, expected = head(x, labels), F.cross_entropy(head(x).mT, labels, reduction="sum")
     assert_close(found, expected)
@@ -27,7 +27,7 @@ def test_the_chunked_loss_is_cross_entropy(tokens, vocabulary):
 
 def test_the_bfloat16_loss_is_within_its_rounding_of_float32():
     torch.manual_seed(0)
-    head, x = loss.OutputHead(16, 5000).bfloat16(), torch.randn(1, 700, 16).bfloat16()
+    head, x = lm_head.OutputHead(16, 5000).bfloat16(), torch.randn(1, 700, 16).bfloat16()
     labels, weight = torch.randint(5000, (1, 700)), head.weight.float()
     found = head(x.requires_grad_(), labels)
     expected = F.cross_entropy((x.float() @ weight.T).mT, labels, reduction="sum")
@@ -37,7 +37,7 @@ def test_the_bfloat16_loss_is_within_its_rounding_of_float32():
 
 
 def test_the_loss_never_holds_all_logits():
-    head, tokens, peak = loss.OutputHead(4, 1000), 8 * loss.CHUNK_TOKENS["cpu"], []
+    head, tokens, peak = lm_head.OutputHead(4, 1000), 8 * lm_head.CHUNK_TOKENS["cpu"], []
     with AllocationLog() as log:
         head.over_vocabulary = lambda x, _: peak.append(log.bytes_alive()) or x
         head(torch.randn(tokens, 4), torch.zeros(tokens, dtype=torch.long))

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from minitrain.checkpoint.state import OPTIMIZER, count_bytes, declare_tensors
 from minitrain.config.schema import LRScheduler, Model, Optimizer
 from minitrain.models import build_model
-from minitrain.models.outline import Outline
+from minitrain.models.info import ModelInfo
 from minitrain.optim import AdamW, formats, lr_factor
 from minitrain.torch_private import AllocationLog
 
@@ -101,7 +101,7 @@ def test_range_expansion_fills_e4m3_and_beats_plain_scaling():
 
 
 def test_float8_bytes_on_llama_8b():
-    outline = Outline.of(build_model(Model(flavor="8B")), 8192)
+    outline = ModelInfo.of(build_model(Model(flavor="8B")), 8192)
     state = {k: v for k, v in declare_tensors(outline, "float8").items() if k.startswith(OPTIMIZER)}
     assert 2.12 < count_bytes(state) / outline.n_parameters < 2.13
 

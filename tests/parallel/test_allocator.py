@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 
-from minitrain.parallel.allocator import pool_tensors
-from minitrain.parallel.compiling import cpp_compiler
+from minitrain.cpu.allocator import pool_tensors
+from minitrain.parallel.compile import cpp_compiler
 from tests.harness import on_ranks
 
 pytestmark = pytest.mark.skipif(

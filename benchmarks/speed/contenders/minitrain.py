@@ -1,13 +1,17 @@
 """minitrain's own `Trainer`, with its defaults for all but the shape of the work."""
 
+import zlib
+
+import minitrain
 from benchmarks.speed.contenders import Loop
 from benchmarks.speed.workloads import LEARNING_RATE, Case
 from minitrain import Trainer, load_config
 
 
 def build(case: Case, compiled: bool) -> Loop:
+    hash_of_checkout = zlib.crc32(minitrain.__file__.encode())  # a baseline runs beside us
     settings = {
-        "job.dump_folder": case.tokens_file.parent / f"minitrain-{compiled}",
+        "job.dump_folder": case.tokens_file.parent / f"run-{hash_of_checkout}-{compiled}",
         "job.device": case.device,
         "model.name": "deepseek_v3" if case.moe else "llama3",
         **{f"model.overrides.{key}": str(value).lower() for key, value in case.sizes.items()},

@@ -1,0 +1,1 @@
+"""Hugging Face folders: finding them, loading their weights, and writing them."""

@@ -1,0 +1,91 @@
+"""Load the weights of a Hugging Face folder, each rank its own part."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from minitrain.errors import ConfigError, listed
+from minitrain.files import read_json
+from minitrain.hf.hub import KEY, local_folder
+from minitrain.models.decoder import Decoder
+from minitrain.models.spec import ModelSpec
+from minitrain.shards import local, shard_extent
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def hf_pieces(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Each Hugging Face tensor that this rank's piece of `tensor` has a part of, and that part."""
+    hf_name = spec.hf_name(name)
+    if "{}" not in hf_name:
+        yield hf_name, local(tensor)
+        return
+    for number, piece in enumerate(local(tensor), start=shard_extent(tensor).offset[0]):
+        yield hf_name.format(number), piece
+
+
+class Pretrained:
+    """The weights of a Hugging Face folder or hub model, checked against a whole, uncut model."""
+
+    def __init__(self, name: str, model: Decoder) -> None:
+        self.folder = local_folder(name, ["model*.safetensors", INDEX_FILE], KEY)
+        if (self.folder / SINGLE_FILE).exists():
+            files = [SINGLE_FILE]
+        elif (self.folder / INDEX_FILE).exists():
+            files = sorted(
+                set(read_json(self.folder / INDEX_FILE, ConfigError)["weight_map"].values())
+            )
+        else:
+            raise ConfigError(f'{KEY} = "{name}" holds neither {SINGLE_FILE} nor {INDEX_FILE}.')
+        self.stored: dict[str, Any] = {}
+        for file in files:
+            try:
+                handle = safe_open(self.folder / file, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise ConfigError(f"{self.folder / file} cannot be read: {error}") from error
+            names = handle.keys()
+            self.stored |= {name: handle.get_slice(name) for name in names}
+        self._check(model)
+
+    @torch.no_grad()
+    def load_into(self, model: Decoder) -> None:
+        """Read this rank's part of each tensor, and nothing else."""
+        for name, tensor in model.tensors().items():
+            part = shard_extent(tensor).slices
+            for hf_name, piece in hf_pieces(model.spec, name, tensor):
+                if piece.numel():
+                    piece.copy_(self.stored[hf_name][part[tensor.ndim - piece.ndim :]])
+
+    def _check(self, model: Decoder) -> None:
+        wanted = {
+            hf_name: list(piece.shape)
+            for name, tensor in model.tensors().items()
+            for hf_name, piece in hf_pieces(model.spec, name, tensor)
+        }
+        faults = []
+        for name, shape in wanted.items():
+            if name not in self.stored:
+                faults.append(f"{name} is missing")
+            elif (found := self.stored[name].get_shape()) != shape:
+                faults.append(f"{name} has shape {found}, not {shape}")
+            elif (dtype := self.stored[name].get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+                faults.append(f"{name} is quantised to {dtype}")
+        extra = (name for name in self.stored if name not in wanted)
+        faults += [f"{name} has no place" for name in extra if not self._is_spare(name, model)]
+        if faults:
+            raise ConfigError(f"{self.folder} does not fit the model: {listed(faults)}.")
+
+    def _is_spare(self, name: str, model: Decoder) -> bool:
+        if 0 in self.stored[name].get_shape():  # as the shared experts of a model that has none
+            return True
+        if name == "lm_head.weight":  # some files repeat a tied weight
+            embedding = self.stored.get("model.embed_tokens.weight")
+            return embedding is not None and torch.equal(self.stored[name][:8], embedding[:8])
+        if layer := re.match(r"model\.layers\.(\d+)\.", name):  # as DeepSeek's multi-token layer
+            return int(layer[1]) >= model.config.num_hidden_layers or name.endswith(".inv_freq")
+        return False

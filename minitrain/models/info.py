@@ -1,0 +1,48 @@
+"""What every rank knows of the whole model, taken before it is cut up."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from minitrain.models.decoder import Decoder, active_parameters, count_parameters
+from minitrain.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    spec: ModelSpec
+    hf_config: dict[str, Any]
+    parameters: dict[str, Tensor]
+    """On the meta device, in the order of use."""
+    tensors: dict[str, Tensor]
+    """The parameters and the stored buffers."""
+    experts: dict[int, int]
+    """The number of experts in each MoE layer."""
+    n_parameters: int
+    n_active_parameters: int
+    flops_per_token: int
+
+    @classmethod
+    def of(cls, model: Decoder, seq_len: int) -> "ModelInfo":
+        def stand_ins(tensors: dict[str, Any]) -> dict[str, Tensor]:
+            return {name: t.detach().requires_grad_(t.requires_grad) for name, t in tensors.items()}
+
+        longest = max(model.config.max_position_embeddings, seq_len)
+        return cls(
+            spec=model.spec,
+            hf_config=hf_config(model) | {"max_position_embeddings": longest},
+            parameters=stand_ins(dict(model.named_parameters())),
+            tensors=stand_ins(model.tensors()),
+            experts={layer: router.n_experts for layer, router in model.routers().items()},
+            n_parameters=count_parameters(model),
+            n_active_parameters=active_parameters(model),
+            flops_per_token=sum(model.layer_flops(seq_len)),
+        )
+
+
+def hf_config(model: Decoder) -> dict[str, Any]:
+    """The model's config.json."""
+    kind = {"model_type": model.spec.hf_model_type, "architectures": [model.spec.hf_architecture]}
+    return json.loads(json.dumps(kind | model.config.to_hf()))  # as it will be read back

@@ -1,0 +1,1 @@
+"""The process around a run: ranks, devices, signals, logs and the dump folder."""

@@ -1,0 +1,106 @@
+"""Run torchrun in this process, pass signals on to its ranks, and show each error once."""
+
+import logging
+import os
+import signal
+import tempfile
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
+
+import psutil
+from torch.distributed import DistError
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
+
+from minitrain.errors import ERROR_FOLDER, ConfigError
+from minitrain.runtime.device import usable_cores
+from minitrain.runtime.rendezvous import address_towards
+from minitrain.runtime.signals import on_stop_signal
+
+
+def count_from(variable: str, default: int) -> int:
+    text = os.environ.get(variable) or str(default)
+    if not text.isdecimal() or int(text) < 1:
+        raise ConfigError(f"{variable}={text} must be a whole number from 1 up.")
+    return int(text)
+
+
+def launch(
+    module: str, arguments: list[str], ranks: int, hosts: int = 1, endpoint: str = ""
+) -> str | None:
+    """Run `python -m module` on `ranks` local ranks. Returns what went wrong, if anything did."""
+    if hosts == 1:
+        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    else:
+        meeting = _meeting_of_hosts(hosts, endpoint)
+    # torchrun would kill its ranks 30 s after a signal, perhaps in mid-save. So we take those.
+    options = [f"--nproc-per-node={ranks}", "--signals-to-handle=SIGHUP,SIGQUIT", *meeting]
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // ranks, 1)))
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+
+    with tempfile.TemporaryDirectory() as folder, on_stop_signal(_Relay()):
+        os.environ[ERROR_FOLDER] = folder
+        try:
+            torchrun.run(torchrun.parse_args([*options, "-m", module, *arguments]))
+        except ChildFailedError as error:
+            return _report(Path(folder), error)
+        except (RendezvousError, DistError) as error:
+            lost = f"CommError: Lost the other hosts, or never met them at {endpoint}: {error}"
+            return "\n".join([*_messages(Path(folder)), lost])
+    return None
+
+
+def _meeting_of_hosts(hosts: int, endpoint: str) -> list[str]:
+    host, _, port = endpoint.rpartition(":")
+    if not host or not port.isdecimal():
+        raise ConfigError(f"NNODES={hosts} needs RDZV_ENDPOINT=HOST:PORT, naming one of the hosts.")
+    try:
+        own, theirs = address_towards(host.strip("[]"))
+    except OSError as error:
+        raise ConfigError(f"RDZV_ENDPOINT={endpoint} cannot be reached: {error}") from None
+    # By address: torchrun goes by the host's name, which other hosts often cannot resolve.
+    options = [f"--nnodes={hosts}", "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}"]
+    if ip_address(own).is_loopback:
+        return options
+    return [*options, f"--local-addr={own}", f"--rdzv-conf=is_host={own == theirs}"]
+
+
+class _Relay:
+    """Hands a signal to the ranks. The second Ctrl-C does not wait for them to save."""
+
+    def __init__(self) -> None:
+        self.interrupted = False
+
+    def __call__(self, number: int) -> None:
+        ranks = psutil.Process().children()
+        if not ranks:
+            raise SystemExit(128 + number)
+        impatient = number == signal.SIGINT and self.interrupted
+        self.interrupted |= number == signal.SIGINT
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.send_signal(signal.SIGKILL if impatient else number)
+
+
+def _messages(folder: Path) -> list[str]:
+    messages = [path.read_text(encoding="utf-8").strip() for path in sorted(folder.iterdir())]
+    # A rank that only lost its peer has nothing to add to that peer's own message.
+    causes = [message for message in messages if not message.startswith("CommError")]
+    return list(dict.fromkeys(causes or messages))
+
+
+def _report(folder: Path, error: ChildFailedError) -> str:
+    messages = _messages(folder)
+    if messages and not messages[0].startswith("CommError"):
+        return "\n".join(messages)
+    # Half a minute after the first failure, torchrun itself kills the ranks that are left.
+    rank, first = error.get_first_failure()
+    endings = {
+        r: f.exitcode for r, f in error.failures.items() if f.timestamp < first.timestamp + 20
+    }
+    rank = next((r for r, code in endings.items() if code < 0 and code != -signal.SIGTERM), rank)
+    if endings[rank] < 0:
+        messages.append(f"Rank {rank} was ended by {signal.Signals(-endings[rank]).name}.")
+    return "\n".join(messages) or f"Rank {rank} failed; its traceback is above."

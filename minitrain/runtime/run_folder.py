@@ -1,0 +1,118 @@
+"""The dump folder: one run at a time, seen by all ranks, and never two runs' curves in one."""
+
+import fcntl
+import itertools
+import logging
+import os
+import re
+import socket
+import uuid
+from pathlib import Path
+
+from minitrain.config import Config, to_toml
+from minitrain.errors import ConfigError
+from minitrain.runtime.world import World
+
+logger = logging.getLogger(__name__)
+
+METRICS, _OWNER = "metrics.jsonl", ".run_id"
+
+
+class RunFolder:
+    def __init__(self, config: Config, world: World) -> None:
+        self.path, self.world = Path(config.job.dump_folder).expanduser(), world
+        self._key = f'job.dump_folder = "{config.job.dump_folder}"'
+        self._lock: int | None = None
+        self.run_id = world.control.from_first(uuid.uuid4().hex)
+
+        probe = self.path / f".probe-{self.run_id}"
+        with world.control.together():
+            if world.rank == 0:
+                self._claim(probe)
+        try:
+            with world.control.together():
+                if not probe.exists():
+                    raise ConfigError(
+                        f"{self._key} is not shared: rank {world.rank} on {socket.gethostname()} "
+                        "does not see what rank 0 wrote there. Use a folder that all hosts mount."
+                    )
+        finally:
+            if world.rank == 0:
+                probe.unlink()
+
+    def _claim(self, probe: Path) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            # The system drops this lock with the process, so a killed run leaves no stale one.
+            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise ConfigError(f"{self._key} cannot be written: {error.strerror}.") from None
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise ConfigError(
+                f"{self._key} is in use by another run. Stop that run, or choose another folder."
+            ) from None
+        except OSError as error:
+            logger.warning("%s cannot be locked against a second run: %s", self._key, error)
+        probe.touch()
+
+    def begin(self, config: Config, resumed_run: str | None, step: int) -> None:
+        """Record the config, and leave here only this run's curves, up to `step`."""
+        self.run_id = resumed_run or self.run_id
+        if self.world.rank != 0:
+            return
+        curves = [self.path / METRICS, self.path / config.metrics.save_tb_folder]
+        curves = [path for path in curves if self.path in path.parents]
+        if (_owner(self.path) or resumed_run) != self.run_id:
+            self._set_aside(curves)
+            self._bring_back(curves)
+        if _owner(self.path) != self.run_id:
+            (self.path / _OWNER).write_text(self.run_id)
+        (self.path / "config.toml").write_text(to_toml(config), encoding="utf-8")
+        if step < config.training.steps:  # else this start only exports, perhaps an older step
+            _drop_rows_after(self.path / METRICS, step)
+        if config.profiling.enable_profiling:
+            (self.path / config.profiling.save_traces_folder).mkdir(parents=True, exist_ok=True)
+
+    def _set_aside(self, curves: list[Path]) -> None:
+        config = self.path / "config.toml"  # with no owner, it is the user's own
+        if not any(map(Path.exists, curves if _owner(self.path) else [*curves, config])):
+            return
+        numbered = (self.path / "earlier_runs" / str(n) for n in itertools.count(1))
+        archive = next(path for path in numbered if not path.exists())
+        archive.mkdir(parents=True)
+        for path in filter(Path.exists, [*curves, config, self.path / _OWNER]):
+            path.rename(archive / path.name)
+        logger.info("Moved an earlier run's config and curves to %s", archive)
+
+    def _bring_back(self, curves: list[Path]) -> None:
+        """This run's own, if another run has used the folder since it stopped."""
+        for archive in self.path.glob("earlier_runs/*"):
+            for path in curves if _owner(archive) == self.run_id else ():
+                if (archive / path.name).exists():
+                    (archive / path.name).rename(path)
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+
+def _owner(folder: Path) -> str | None:
+    """The id of the run whose curves these are."""
+    return (folder / _OWNER).read_text() if (folder / _OWNER).exists() else None
+
+
+def _drop_rows_after(path: Path, step: int) -> None:
+    """Also drops a last line that a kill has cut short."""
+    if not path.exists():
+        return
+    size = 0
+    with path.open("rb") as file:
+        for line in file:
+            found = re.search(rb'"step": ?(\d+)', line)
+            if not line.endswith(b"\n") or (found and int(found[1]) > step):
+                break
+            size += len(line)
+    os.truncate(path, size)

@@ -1,0 +1,1 @@
+"""The loop and the step. Start reading at `trainer.py`."""

@@ -1,1 +1,0 @@
-"""Does this model, on this mesh, compute what one process computes?"""
