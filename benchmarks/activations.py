@@ -12,7 +12,6 @@ from torch.distributed.fsdp import FSDPModule
 from benchmarks.common import trainer_for
 from minitrain import load_config
 from minitrain.cli.plan.memory import memory_of
-from minitrain.parallel.context import own_tokens
 from minitrain.torch_private import AllocationLog
 
 if __name__ == "__main__":
@@ -30,7 +29,7 @@ if __name__ == "__main__":
                 unit.unshard()
         first, *_ = trainer.plan.cut(trainer.next_batch(), trainer.mesh.dp_rank)
         with AllocationLog() as log:
-            output = trainer.model(**own_tokens(first, trainer.mesh))
+            output = trainer.model(first["input_ids"], first["labels"])
     if trainer.world.rank == 0:
         with multiprocessing.get_context("spawn").Pool(1) as planner:
             estimate = planner.apply(memory_of, [load_config(arguments), trainer.world.size])

@@ -80,7 +80,7 @@ def optimizer() -> None:
     """Nanoseconds per parameter of the update alone, in alternating rounds."""
     with trainer_for(MEDIUM) as trainer:
         trainer.forward_backward(trainer.next_batch())
-        named, count = list(trainer.model.named_parameters()), trainer.outline.n_parameters
+        named, count = list(trainer.model.named_parameters()), trainer.info.n_parameters
         kinds = [
             ("float32", False),
             *((d, c) for d in ("bfloat16", "float8") for c in (False, True)),

@@ -46,7 +46,7 @@ def main() -> None:
         ratio = statistics.median(a / b for a, b in zip(times[dtype], times["float32"]))
         print(
             f"| {dtype} | {final[dtype]:.4f} | {final[dtype] / final['float32'] - 1:+.2%} "
-            f"| {state / trainer.outline.n_parameters:.2f} | {ratio:.2f}x |"
+            f"| {state / trainer.info.n_parameters:.2f} | {ratio:.2f}x |"
         )
     if options.plot:
         from benchmarks.plot import plot

@@ -1,4 +1,4 @@
-"""Cut a global batch over ranks, and each rank's rows into microbatches."""
+"""Cut a global batch over ranks, and each rank's sequences into microbatches."""
 
 import math
 from collections.abc import Mapping
@@ -27,14 +27,16 @@ def split_dict(batch: Mapping[str, Any], n: int) -> list[Batch]:
     if not 1 <= n <= rows:
         raise ValueError(f"Cannot split {rows} rows into {n} parts: each needs at least one row.")
     starts = [int(part[0]) for part in torch.arange(rows).tensor_split(n)]
+    return [_sequences(batch, slice(*span)) for span in pairwise([*starts, rows])]
 
-    def has_rows(value: Any) -> bool:
-        return _is_rows(value) or (isinstance(value, list) and len(value) == rows)
 
-    return [
-        {key: value[start:stop] if has_rows(value) else value for key, value in batch.items()}
-        for start, stop in pairwise([*starts, rows])
-    ]
+def _sequences(batch: Mapping[str, Any], span: slice) -> Batch:
+    count = count_rows(batch)
+
+    def is_per_sequence(value: Any) -> bool:
+        return _is_rows(value) or (isinstance(value, list) and len(value) == count)
+
+    return {key: value[span] if is_per_sequence(value) else value for key, value in batch.items()}
 
 
 def count_rows(batch: Mapping[str, Any]) -> int:
@@ -53,7 +55,7 @@ def _is_rows(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """How a global batch of `rows` becomes the same number of microbatches on every rank."""
+    """How a global batch of `rows` sequences becomes as many microbatches on every rank."""
 
     rows: int
     ranks: int
@@ -68,7 +70,7 @@ class BatchPlan:
         if rows < ranks:
             raise ConfigError(
                 f"training.global_batch_size = {rows} leaves some of the {ranks} data-parallel "
-                f"ranks without a row. Use {ranks} or more, or fewer ranks."
+                f"ranks without a sequence. Use {ranks} or more, or fewer ranks."
             )
         degree = config.parallelism.pipeline_parallel_degree
         interleaved = degree > 1 and config.parallelism.pipeline_parallel_schedule != "1F1B"
@@ -85,22 +87,40 @@ class BatchPlan:
 
     @property
     def most_rows(self) -> int:
-        """The rows of the largest microbatch."""
+        """The sequences of the largest microbatch."""
         return math.ceil(self.rows / (self.ranks * self.microbatches))
 
-    def cut(self, batch: Batch, rank: int) -> list[Batch]:
-        """The microbatches of data-parallel rank `rank`."""
+    def split(self, batch: Batch, rank: int) -> list[Batch]:
+        """The microbatches of data-parallel rank `rank`. The last ones may be empty."""
         share = _split_or_run_out(batch, self.ranks)[rank]
-        # A rank with no rows left still has to join the collectives, so it runs a filler row.
-        # A pipeline's buffers have one shape, so there every microbatch is filled up.
+        return _split_or_run_out(share, self.microbatches)
+
+    def filled(self, microbatch: Batch) -> Batch:
+        """With filler, which has no labels and no real tokens.
+
+        A rank that has run out must still join the collectives, so it runs one sequence of filler.
+        A pipeline's buffers have one shape, so there every microbatch is filled up.
+        """
         at_least = self.most_rows if self.pipeline_degree > 1 else 1
-        return [_fill(part, at_least) for part in _split_or_run_out(share, self.microbatches)]
+        missing = max(at_least - count_rows(microbatch), 0)
+        filled = {"is_token": torch.ones_like(microbatch["input_ids"], dtype=torch.bool)}
+        filled |= microbatch
+        for key, value in filled.items():
+            if missing and _is_rows(value):
+                filler = NO_LABEL if key == "labels" else 0
+                filled[key] = torch.cat(
+                    [value, value.new_full((missing, *value.shape[1:]), filler)]
+                )
+        return filled
+
+    def cut(self, batch: Batch, rank: int) -> list[Batch]:
+        return [self.filled(microbatch) for microbatch in self.split(batch, rank)]
 
     def describe(self) -> str:
         fewest, most = self.rows // self.ranks, math.ceil(self.rows / self.ranks)
         share = str(most) if most == fewest else f"{most} or {fewest}"
         return (
-            f"{self.rows} rows = {share} on each of {self.ranks} data-parallel rank(s), "
+            f"{self.rows} sequences = {share} on each of {self.ranks} data-parallel rank(s), "
             f"in {self.microbatches} microbatch(es) of at most {self.most_rows}"
         )
 
@@ -108,18 +128,13 @@ class BatchPlan:
 def _split_or_run_out(batch: Batch, n: int) -> list[Batch]:
     """As `split_dict`, but with empty parts once the rows run out."""
     filled = min(n, count_rows(batch))
-    empty = {key: value[:0] for key, value in batch.items() if _is_rows(value)}
+    empty = _sequences(batch, slice(0))
     return (split_dict(batch, filled) if filled else []) + [empty] * (n - filled)
 
 
-def _fill(batch: Batch, rows: int) -> Batch:
-    """The batch's tensors, with filler up to `rows`: no labels, and no real tokens."""
-    tensors = {key: value for key, value in batch.items() if _is_rows(value)}
-    tensors.setdefault("is_token", torch.ones_like(batch["input_ids"], dtype=torch.bool))
-    missing = max(rows - count_rows(batch), 0)
-    return {
-        key: torch.cat(
-            [value, value.new_full((missing, *value.shape[1:]), NO_LABEL if key == "labels" else 0)]
-        )
-        for key, value in tensors.items()
-    }
+def count_labels(batch: Batch) -> int:
+    return int((batch["labels"] >= 0).sum())
+
+
+def count_tokens(batch: Batch) -> int:
+    return int(batch["is_token"].sum()) if "is_token" in batch else batch["input_ids"].numel()

@@ -5,7 +5,7 @@ tests/test_torch_private.py fails when one of them moves.
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -44,26 +44,36 @@ class Gathered(NamedTuple):
     whole: nn.Parameter
 
 
-def before_fsdp_reduces(unit: nn.Module, hook: Callable[[list[Gathered]], None]) -> None:
-    """Call `hook` between a unit's backward and its reduce-scatter.
+def before_fsdp_reduces(unit: Any, hook: Callable[[list[Gathered]], None]) -> bool:
+    """Call `hook` between a unit's backward and its reduce-scatter. False if the names have moved.
 
-    That is the last moment to mend or name a missing or malformed gradient, before FSDP2 packs
-    it into a buffer with the others. FSDP2 has no hook there.
+    That is the last moment to name a malformed gradient, before FSDP2 packs it into a buffer with
+    the others and fails without a name. FSDP2 has no hook there.
     """
-    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:  # type: ignore[operator]
-        return
-    post_backward = group.post_backward
+    try:
+        if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
+            return True
+        post_backward, _ = group.post_backward, group._training_state.PRE_BACKWARD
+        _ = [p.sharded_param for p in group.fsdp_params], type(group.fsdp_params[0]).unsharded_param
+    except AttributeError:
+        return False
 
     def hooked(*unused: Any) -> None:
         # FSDP2 also calls this for units that the backward pass never entered.
         if group._training_state.name == "PRE_BACKWARD":
             hook([Gathered(p.sharded_param, p.unsharded_param) for p in group.fsdp_params])
-            # It forgets the dtypes of a unit that was wholly frozen at first, and may have thawed.
-            if getattr(group, "_orig_dtype", True) is None:
-                group._init_mp_dtypes()
         post_backward()
 
     group.post_backward = hooked
+    return True
+
+
+def refresh_fsdp_dtypes(unit: Any) -> None:
+    """After a thaw: FSDP2 notes no gradient dtype for a unit that was wholly frozen at first."""
+    with suppress(AttributeError):
+        group = unit._get_fsdp_state()._fsdp_param_group
+        if group._orig_dtype is None:
+            group._init_mp_dtypes()
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:

@@ -42,9 +42,13 @@ def main(arguments: list[str]) -> None:
 
 
 def _train(config: Config) -> None:
-    from minitrain.training.trainer import Trainer  # after the config, whose mistakes need no torch
+    # After the config, whose mistakes need no torch.
+    from minitrain.cpu import tune_process
+    from minitrain.training.trainer import Trainer
 
     trainer = Trainer(config)
+    if trainer.world.device.type == "cpu":
+        tune_process(pool=bool(trainer.compiled))
     # For good: a signal that comes as the job ends must not turn its success into a failure.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: trainer.request_stop())

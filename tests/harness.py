@@ -13,22 +13,22 @@ import time
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 
 from minitrain import Trainer
 from minitrain.config import from_settings
+from minitrain.cpu import tune_process
 from minitrain.parallel.dims import KEYS
+from minitrain.shards import local, shard_extent
 
 ROOT = Path(__file__).resolve().parent.parent
 
 # Ranks are forked from a server that has done the slow imports once.
 FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(
-    ["minitrain.training.trainer", "torch._dynamo", "torch.distributed.pipelining"]
-)
+FORK.set_forkserver_preload(["tests.preload"])
 
 SIZES = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 4}
 LLAMA = {
@@ -85,8 +85,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+class Died(Exception):
+    """A rank ended without a result, or with an exit code other than 0."""
+
+
 def outcomes(ranks, function, *arguments, timeout=300):
-    """What `function` returns or raises on each rank; None for a rank that died."""
+    """What `function` returns or raises on each rank, or `Died`."""
     environment = os.environ | {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with tempfile.TemporaryDirectory() as folder:
@@ -102,12 +106,18 @@ def outcomes(ranks, function, *arguments, timeout=300):
         for process in hung:
             process.kill()
         assert not hung, f"{len(hung)} rank(s) still running after {timeout} s"
-        return [pickle.loads(path.read_bytes()) if path.exists() else None for path in paths]
+        return [
+            pickle.loads(path.read_bytes())
+            if process.exitcode == 0 and path.exists()
+            else Died(f"rank {path.name} ended with {process.exitcode}")
+            for path, process in zip(paths, processes)
+        ]
 
 
 def _rank(path, environment, cwd, function, arguments):
     os.environ.update(environment, RANK=path.name, LOCAL_RANK=path.name)
     os.chdir(cwd)
+    tune_process()
     torch.set_num_threads(1)
     try:
         result = function(*arguments)
@@ -128,7 +138,7 @@ def on_ranks(ranks, function, *arguments, **options):
 def errors_of(ranks, function, *arguments, kind=Exception):
     """The message that each rank raises."""
     results = outcomes(ranks, function, *arguments, timeout=90)
-    assert all(isinstance(result, kind) for result in results), results
+    assert all(isinstance(r, kind) and not isinstance(r, Died) for r in results), results
     return [str(result) for result in results]
 
 
@@ -138,25 +148,32 @@ def logged(function, *arguments):
         return function(*arguments), log.getvalue()
 
 
-def whole(tensor):
-    tensor = tensor.detach()
-    if tensor.dtype == torch.float8_e4m3fn:  # gloo cannot gather it
-        tensor = tensor.float()
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu().clone()
+class Piece(NamedTuple):
+    """A rank's part of a tensor. Putting them together here is far cheaper than `full_tensor`."""
+
+    shape: tuple
+    offset: tuple
+    values: torch.Tensor
+
+
+def piece(tensor):
+    extent, values = shard_extent(tensor), local(tensor.detach()).cpu()
+    values = values.float() if values.dtype == torch.float8_e4m3fn else values.clone()
+    return Piece(extent.shape, extent.offset, values)
 
 
 def snapshot(trainer):
-    """Weights, buffers and optimizer state, whole."""
+    """This rank's weights, buffers and optimizer state."""
     tensors = dict(trainer.model.tensors())
     for name, parameter in trainer.model.named_parameters():
-        tensors |= {f"{name}/{k}": v for k, v in trainer.optimizer.state[parameter].items()}
-    return {name: whole(tensor) for name, tensor in tensors.items()}
+        tensors |= {f"{name}/{k}": v for k, v in trainer.optimizer.state.get(parameter, {}).items()}
+    return {name: piece(tensor) for name, tensor in tensors.items()}
 
 
 def record(settings, edit=None):
     """Train to the end. `edit(trainer, batch)` may change each batch, or plant something."""
     trainer = make_trainer(settings)
-    trace = {f"start/{name}": whole(tensor) for name, tensor in trainer.model.tensors().items()}
+    trace = {f"start/{name}": piece(tensor) for name, tensor in trainer.model.tensors().items()}
     while (step := trainer.progress.step + 1) <= trainer.config.training.steps:
         batch = trainer.next_batch()
         if edit:
@@ -165,23 +182,38 @@ def record(settings, edit=None):
         trainer.reduce_gradients()
         for name, parameter in trainer.model.named_parameters():
             if parameter.grad is not None:
-                trace[f"step {step}/{name}"] = whole(parameter.grad)
+                trace[f"step {step}/{name}"] = piece(parameter.grad)
         result = trainer.update()
         for key in ("loss", "balance_loss", "grad_norm", "tokens"):
-            trace[f"step {step}/{key}"] = torch.tensor(float(getattr(result, key)))
-        trace |= {f"step {step}/load {layer}": load for layer, load in result.loads.items()}
+            trace[f"step {step}/{key}"] = piece(torch.tensor(float(getattr(result, key))))
+        trace |= {f"step {step}/{k}": piece(torch.tensor(v)) for k, v in result.metrics.items()}
+        trace |= {f"step {step}/load {layer}": piece(load) for layer, load in result.loads.items()}
     for name, tensor in trainer.model.tensors().items():
-        trace[f"update/{name}"] = whole(tensor) - trace[f"start/{name}"]
+        start = trace[f"start/{name}"]
+        trace[f"update/{name}"] = start._replace(values=piece(tensor).values - start.values)
     return trace
 
 
 def merged(results):
     """The ranks' dicts as one. Where several ranks hold a tensor, they must hold the same bits."""
-    together = {}
+    together, filled = {}, {}
     for result in results:
-        for name, tensor in result.items():
-            assert torch.equal(together.setdefault(name, tensor), tensor), f"ranks differ in {name}"
+        for name, (shape, offset, values) in result.items():
+            if name not in together:
+                together[name] = values.new_zeros(shape)
+                filled[name] = torch.zeros(shape, dtype=torch.bool)
+            part = tuple(slice(start, start + n) for start, n in zip(offset, values.shape))
+            differs = filled[name][part] & (together[name][part] != values)
+            assert not differs.any(), f"ranks differ in {name}"
+            together[name][part], filled[name][part] = values, True
+    assert all(mask.all() for mask in filled.values())
     return together
+
+
+def merged_with_log(ranks, function, *arguments):
+    """Also what rank 0 printed."""
+    results, logs = zip(*on_ranks(ranks, logged, function, *arguments))
+    return merged(results), logs[0]
 
 
 def traced(ranks, settings, edit=None):
@@ -202,7 +234,7 @@ def assert_same(found, expected, tolerance=2e-4):
 
 
 def uneven_documents(trainer, batch):
-    """Packed documents, some padding, and label counts that differ widely from row to row."""
+    """Packed documents, some padding, and label counts that differ widely between sequences."""
     ids, columns = batch["input_ids"], torch.arange(batch["input_ids"].shape[1])
     batch["positions"] = columns - (columns * (ids % 5 == 0)).cummax(1).values
     batch["is_token"] = columns < len(columns) - ids[:, :1] % 4

@@ -49,7 +49,7 @@ def _leave_out_of_tp_sum(chosen):
     """A model that, once built, leaves the chosen parameters out of the sum over TP."""
 
     def block(config, number):
-        grads.sum_over_tp = lambda parameters, mesh: _SUM(
+        grads.sum_over_copies = lambda parameters, mesh: _SUM(
             [p for p in parameters if not chosen(p)], mesh
         )
         return deepseek_v3.build_block(config, number)
@@ -80,7 +80,7 @@ def _experts_scaled_by_ep(config, number):
     return block
 
 
-_SUM, _DEBUG = grads.sum_over_tp, deepseek_v3.FLAVORS["debugmodel"]
+_SUM, _DEBUG = grads.sum_over_copies, deepseek_v3.FLAVORS["debugmodel"]
 NORM_NOT_SUMMED = _leave_out_of_tp_sum(lambda p: p.shape == (_DEBUG.kv_lora_rank,))
 ROUTER_NOT_SUMMED = _leave_out_of_tp_sum(lambda p: len(p) == _DEBUG.n_routed_experts)
 EXPERTS_SCALED = dataclasses.replace(deepseek_v3.SPEC, block=_experts_scaled_by_ep)

@@ -1,7 +1,8 @@
 """Checkpoints: what is saved, how it is kept safe on disk, and how it comes back."""
 
 from minitrain.checkpoint.manifest import Manifest, Progress
-from minitrain.checkpoint.resume import Start, find_start, load
+from minitrain.checkpoint.restore import load
+from minitrain.checkpoint.resume import Start, find_start
 from minitrain.checkpoint.save import Saver
 from minitrain.checkpoint.state import State
 from minitrain.checkpoint.store import Store

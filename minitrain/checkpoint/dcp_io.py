@@ -1,7 +1,7 @@
 """Write and read torch.distributed.checkpoint folders, with failures put into one sentence.
 
 DCP is told where each piece lies. Asked for that, a DTensor gives wrong offsets when TP and then
-FSDP cut one dimension unevenly, such as 97 rows over 2 and then 3 ranks.
+FSDP cut one dimension unevenly, such as 97 over 2 and then 3 ranks.
 """
 
 import shutil
@@ -47,8 +47,8 @@ def read_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
         dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
 
 
-def _chunk(box: ShardExtent) -> dcp.ChunkStorageMetadata:
-    return dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.size))
+def _chunk(extent: ShardExtent) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(torch.Size(extent.offset), torch.Size(extent.size))
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
@@ -57,12 +57,12 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         self.pieces = pieces
 
     def create_local_plan(self) -> dcp.SavePlan:
-        def item(name: str, box: ShardExtent, values: Tensor) -> dcp.WriteItem:
+        def item(name: str, extent: ShardExtent, values: Tensor) -> dcp.WriteItem:
             data = TensorWriteData(
-                _chunk(box), TensorProperties(values.dtype), torch.Size(box.shape)
+                _chunk(extent), TensorProperties(values.dtype), torch.Size(extent.shape)
             )
             return dcp.WriteItem(
-                MetadataIndex(name, box.offset), WriteItemType.SHARD, tensor_data=data
+                MetadataIndex(name, extent.offset), WriteItemType.SHARD, tensor_data=data
             )
 
         self.plan = dcp.SavePlan([item(name, *piece) for name, piece in self.pieces.items()])
@@ -80,10 +80,12 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata
         items = []
-        for name, (box, _) in self.pieces.items():
+        for name, (extent, _) in self.pieces.items():
             stored = self.metadata.state_dict_metadata[name]
-            assert isinstance(stored, dcp.TensorStorageMetadata) and stored.size == box.shape, name
-            items += create_read_items_for_chunk_list(name, stored, [_chunk(box)])
+            assert isinstance(stored, dcp.TensorStorageMetadata) and stored.size == extent.shape, (
+                name
+            )
+            items += create_read_items_for_chunk_list(name, stored, [_chunk(extent)])
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:

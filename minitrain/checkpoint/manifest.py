@@ -11,7 +11,7 @@ import xxhash
 
 from minitrain.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "manifest.json"
 
 
@@ -25,7 +25,7 @@ class Progress:
 
     step: int = 0
     position: int = 0
-    """Rows of the global order that have been used."""
+    """Sequences of the global order that have been used."""
     tokens_seen: int = 0
     skipped_in_a_row: int = 0
 
@@ -43,6 +43,13 @@ class Manifest:
     """The dtype and global shape of each."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The size and checksum of each."""
+    # Version 1 lacks the rest, and means what their defaults say.
+    values: dict[str, Any] = field(default_factory=dict)
+    """State that nobody declared, as `values.py` writes it."""
+    optimizers: dict[str, str] = field(default_factory=dict)
+    """The optimizer's class for each parameter, where that is not AdamW."""
+    optimizer_assigned: bool = False
+    """Whether a script gave the trainer its optimizer, and not the config."""
 
     def write(self, folder: Path) -> None:
         table = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

@@ -1,20 +1,19 @@
-"""Choose the checkpoint that a run starts from, check that it fits, and load it."""
+"""Choose the checkpoint that a run starts from, and check that it fits."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.manifest import DamagedCheckpoint, Manifest
-from minitrain.checkpoint.state import OPTIMIZER, State, declare_tensors, optimizer_keys, show
+from minitrain.checkpoint.state import declare_tensors, kind_of, show
 from minitrain.checkpoint.store import DAMAGE_NOTE, Store, is_checkpoint
 from minitrain.config.schema import Checkpoint
 from minitrain.errors import CheckpointError, listed
 from minitrain.models.info import ModelInfo
-from minitrain.optim.state import new_state
+from minitrain.patterns import NAME_THE_NEW, matches
 from minitrain.runtime.world import World
 
 logger = logging.getLogger(__name__)
@@ -23,6 +22,7 @@ _NOT_ARCHITECTURE = {
     "max_position_embeddings", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id",
     "rope_theta", "rope_scaling",  # the old spelling of rope_parameters
 }  # fmt: skip
+_RESTORE = "Restore the model's settings, or use another job.dump_folder."
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,18 @@ class Start:
     manifest: Manifest
     weights_only: bool = False
 
-    def check_model(self, outline: ModelInfo) -> None:
-        stored = {k: v for k, v in self.manifest.tensors.items() if not k.startswith(OPTIMIZER)}
-        changes = _differences(stored, declare_tensors(outline, None), show)
+    def lacking(self, info: ModelInfo) -> list[str]:
+        """The model's tensors that are absent here, or have another form."""
+        wanted = declare_tensors(info, None)
+        return [name for name in wanted if self.manifest.tensors.get(name) != wanted[name]]
+
+    def check_model(self, outline: ModelInfo, new: Sequence[str] = ()) -> None:
+        """If only weights are taken, those that match a pattern in `new` may be lacking."""
+        stored = {k: v for k, v in self.manifest.tensors.items() if kind_of(k) == "weights"}
+        wanted = declare_tensors(outline, None)
+        if self.weights_only:
+            stored |= {name: wanted[name] for name in self.lacking(outline) if matches(name, new)}
+        changes = _differences(stored, wanted, show)
         if not (changes or self.weights_only):
             # A setting that only this version knows cannot have been changed by the user.
             was = {k: v for k, v in self.manifest.model.items() if k not in _NOT_ARCHITECTURE}
@@ -41,7 +50,7 @@ class Start:
         if changes:
             raise CheckpointError(
                 f"{self.folder} holds another model:\n  {listed(changes)}.\n"
-                "Restore the model's settings, or use another job.dump_folder."
+                + (NAME_THE_NEW if self.weights_only else _RESTORE)
             )
 
     def check_data(self, record: Mapping[str, Any], allow_change: bool) -> None:
@@ -108,28 +117,6 @@ def _verified(folder: Path, world: World) -> Manifest:
         if faults := manifest.damage(folder, list(manifest.files)[world.rank :: world.size]):
             raise DamagedCheckpoint(listed(faults))
     return manifest
-
-
-def load(start: Start, state: State, world: World) -> None:
-    optimizer, tensors = state.optimizer, state.weights()
-    stored_dtype = start.manifest.config["optimizer"]["state_dtype"]
-    foreign = {}
-    with world.storage.together():
-        state.check()
-        if not start.weights_only:
-            declared = declare_tensors(state.outline, stored_dtype)
-            if changes := _differences(start.manifest.tensors, declared, show):
-                raise CheckpointError(f"{start.folder} holds other state: {listed(changes)}.")
-            for parameter, name in optimizer.names.items():
-                if stored_dtype != optimizer.state_dtype:
-                    foreign[parameter] = new_state(parameter, stored_dtype)
-                tensors |= optimizer_keys(name, foreign.get(parameter, optimizer.state[parameter]))
-        read_tensors(tensors, start.folder)
-    if foreign:
-        logger.warning(
-            "Converting the optimizer state from %s to %s.", stored_dtype, optimizer.state_dtype
-        )
-        optimizer.adopt(foreign)
 
 
 def _differences(was: Mapping[str, Any], now: Mapping[str, Any], describe: Any) -> list[str]:

@@ -55,10 +55,12 @@ class Saver:
     def _copy(self, pieces: Pieces) -> Pieces:
         """Into host memory that is kept, since getting it costs more than filling it."""
         on_gpu = self.world.device.type == "cuda"
-        for name, (box, values) in pieces.items():
-            if name not in self._copies:
-                self._copies[name] = box, torch.empty_like(values, device="cpu", pin_memory=on_gpu)
-            self._copies[name][1].copy_(values, non_blocking=True)
+        kept, self._copies = self._copies, {}
+        for name, (extent, values) in pieces.items():
+            _, copy = kept.pop(name, (None, None))
+            if copy is None or (copy.shape, copy.dtype) != (values.shape, values.dtype):
+                copy = torch.empty_like(values, device="cpu", pin_memory=on_gpu)
+            self._copies[name] = extent, copy.copy_(values, non_blocking=True)
         if on_gpu:
             torch.cuda.synchronize()
         return self._copies

@@ -11,6 +11,7 @@ from pathlib import Path
 from minitrain.checkpoint import manifest
 from minitrain.checkpoint.manifest import Manifest
 from minitrain.errors import CheckpointError, in_bytes
+from minitrain.files import partial_path
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Store:
 
     def scratch(self, step: int) -> Path:
         """Where a checkpoint lies while it is written, and again while it is deleted."""
-        return self.folder / f".step-{step}.partial"
+        return partial_path(self.path(step))
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, whole or damaged, newest first."""

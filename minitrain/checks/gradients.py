@@ -5,21 +5,22 @@ A misuse of the step's calls raises at once. A fault that one rank may have alon
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from minitrain.errors import ReductionError, listed
-from minitrain.parallel.fsdp import units_of
+from minitrain.errors import MinitrainError, ReductionError, listed
+from minitrain.parallel.fsdp import REDUCES_UNUSED, units_of
 from minitrain.runtime.world import Channel
 from minitrain.shards import local
-from minitrain.torch_private import Gathered, before_fsdp_reduces
+from minitrain.torch_private import Gathered, before_fsdp_reduces, refresh_fsdp_dtypes
 
 
 class GradientTracker:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, pipelined: bool = False) -> None:
         self.step = 1
         self.parameters = dict(model.named_parameters())
         self._produced: set[str] = set()
@@ -35,31 +36,52 @@ class GradientTracker:
             parameter.requires_grad_().register_hook(partial(self._on_gradient, name))
             parameter.register_post_accumulate_grad_hook(partial(self._on_fsdp_sum, name))
             parameter.requires_grad_(trainable)
-        for unit in units_of(model):
-            assert isinstance(unit, nn.Module)
-            before_fsdp_reduces(unit, self._complete_unit)
+        self._units: list[Any] = [*units_of(model)]
+        self._trained = {name for name, p in self.parameters.items() if p.requires_grad}
+        # The public call does not reach the gradients that a pipeline accumulates.
+        self._fills_unused = pipelined or not REDUCES_UNUSED
+        claimed: set[Tensor] = set()
+        for unit in reversed(self._units):  # inner units first
+            own = {k: p for k, p in unit.named_parameters() if p not in claimed}
+            claimed.update(own.values())
+            places = [
+                (self._names[p], unit.get_submodule(path.rpartition(".")[0]), path.split(".")[-1])
+                for path, p in own.items()
+            ]
+            unit.register_forward_pre_hook(partial(self._watch_gathered, places))
+            before_fsdp_reduces(unit, self._check_unit)
 
     def begin_backward(self) -> None:
         if self._reduced:
             raise self._already_reduced(self._first_name(), "forward_backward() was called again")
         self._begun = True
 
-    def agree_on_frozen(self, names: list[str], channel: Channel) -> None:
-        """Before backward, whose buffers have room for just the parameters that are trained."""
-        if channel.group.size() == 1:
-            return
+    def agree_on_trained(
+        self, names: list[str], channel: Channel, error: MinitrainError | None = None
+    ) -> list[str]:
+        """Which of `names` are trained. Backward's buffers have room for just those, so ranks must
+        agree beforehand. An `error` that any rank brings is raised on all."""
         frozen, trained = 1, 2
         own = {name: trained if p.requires_grad else frozen for name, p in self.parameters.items()}
-        seen = torch.tensor([own.get(name, 0) for name in names], dtype=torch.uint8)
-        dist.all_reduce(seen, dist.ReduceOp.BOR, channel.group)
-        if (seen == frozen | trained).any():
-            name = names[int(seen.argmax())]
+        seen = torch.tensor([*(own.get(name, 0) for name in names), bool(error)], dtype=torch.uint8)
+        if channel.group.size() > 1:
+            dist.all_reduce(seen, dist.ReduceOp.BOR, channel.group)
+        *states, any_error = seen.tolist()
+        if any_error:
+            channel.raise_if_any(error)
+        if frozen | trained in states:
+            name = names[states.index(frozen | trained)]
             ranks = [rank for rank, it in enumerate(channel.gather(own.get(name))) if it == frozen]
             raise self._error(
                 name,
                 f"is frozen on rank {listed(ranks)} in step {{step}}, and trained on the others. "
                 "Set requires_grad alike on all ranks.",
             )
+        before, self._trained = self._trained, {name for name in own if own[name] == trained}
+        if self._trained - before:
+            for unit in self._units:
+                refresh_fsdp_dtypes(unit)
+        return [name for name, state in zip(names, states) if state == trained]
 
     @torch.no_grad()
     def close(self) -> None:
@@ -124,21 +146,20 @@ class GradientTracker:
     def _on_fsdp_sum(self, name: str, _parameter: Tensor) -> None:
         self._inside_fsdp.discard(name)
 
-    def _complete_unit(self, parameters: list[Gathered]) -> None:
-        """FSDP2 packs the gradients that exist, so one missing on one rank would shift the rest."""
-        for sharded, whole in parameters:
-            if not whole.requires_grad:
-                continue
-            name = self._names[sharded]
-            self._check(name, whole)
-            if whole.grad is None:
-                whole.grad = _zero_gradient(whole)
-            elif whole not in self._watched:
-                self._on_gradient(name, whole.grad)
-            # FSDP2 makes the gathered parameter on first use, so it cannot be hooked sooner.
-            if whole not in self._watched:
+    def _watch_gathered(self, places: list[tuple[str, nn.Module, str]], *_: Any) -> None:
+        """FSDP2 makes a gathered parameter on first use, so it cannot be hooked sooner."""
+        for name, module, key in places:
+            whole = module._parameters.get(key)
+            if whole is not None and whole.requires_grad and whole not in self._watched:
                 self._watched.add(whole)
                 whole.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
+
+    def _check_unit(self, parameters: list[Gathered]) -> None:
+        for sharded, whole in parameters:
+            if whole.requires_grad:
+                self._check(self._names[sharded], whole)
+                if whole.grad is None and self._fills_unused:
+                    whole.grad = _zero_gradient(whole)
 
     def _check(self, name: str, parameter: Tensor) -> None:
         if (expected_form := self._forms.get(id(parameter))) is None:

@@ -17,7 +17,7 @@ from minitrain.shards import local
 def find_drift(tensors: Mapping[str, Tensor], mesh: Mesh, step: int) -> ReductionError | None:
     """Every rank must call this. Only the ranks that share the drifted tensor get the error."""
     error = None
-    for axis in ("replicate", "fsdp", "tp"):
+    for axis in ("replicate", "fsdp", "tp", "ep", "etp"):
         names = [name for name, tensor in tensors.items() if axis in copied_over(tensor, mesh)]
         if not names:
             continue

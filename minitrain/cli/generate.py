@@ -17,7 +17,7 @@ from minitrain.errors import DataError
 from minitrain.hf.load import Pretrained
 from minitrain.models import Decoder, build_model
 from minitrain.models.init import allocate
-from minitrain.models.sample import sample
+from minitrain.sampling import sample
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from minitrain.checkpoint.reader import Reader
-from minitrain.checkpoint.state import OPTIMIZER, Declared, count_bytes, show
+from minitrain.checkpoint.state import Declared, count_bytes, kind_of, show
 from minitrain.errors import in_bytes
 from minitrain.parallel import ParallelDims
 from minitrain.training.summary import as_table
@@ -21,14 +21,15 @@ def main(arguments: list[str]) -> None:
 
     kinds: dict[tuple[str, str], Declared] = defaultdict(dict)
     for name, entry in manifest.tensors.items():
-        kinds["optimizer" if name.startswith(OPTIMIZER) else "weights", entry["dtype"]][name] = (
-            entry
-        )
+        kinds[kind_of(name), entry["dtype"]][name] = entry
     dims = ParallelDims(**manifest.mesh)
     on_disk = sum(file["bytes"] for file in manifest.files.values())
     lines = [
         ("checkpoint", str(reader.folder)),
-        ("step", f"{progress.step} ({progress.position:,} rows, {progress.tokens_seen:,} tokens)"),
+        (
+            "step",
+            f"{progress.step} ({progress.position:,} sequences, {progress.tokens_seen:,} tokens)",
+        ),
         ("model", f"{manifest.model['model_type']}, {manifest.model['num_hidden_layers']} layers"),
         ("mesh", f"{dims.world_size} rank(s): {dims.describe()}"),
         ("data", f"fingerprint {manifest.data['fingerprint']}"),

@@ -20,7 +20,9 @@ def describe_keys() -> str:
             choices = f" {'|'.join(get_args(kind))}" if get_origin(kind) is Literal else ""
             shown = "unset" if default is None else json.dumps(default)
             lines.append(f"  --{section}.{key}{choices}  (default: {shown})")
-            lines.append(textwrap.indent(textwrap.fill(meanings[key], 90), " " * 6))
+            lines.append(
+                textwrap.indent(textwrap.fill(" ".join(meanings[key].split()), 90), " " * 6)
+            )
         lines.append("")
     return "\n".join(lines)
 

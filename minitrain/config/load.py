@@ -1,6 +1,7 @@
 """Read a config from a TOML file and command-line overrides, and write it back."""
 
 import dataclasses
+import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ KEYS = {
     for section, cls in key_types(Config).items()
     for key, kind in key_types(cls).items()
 }
+# Tables that take any keys, and are merged key by key.
+OPEN_TABLES = tuple(key for key, kind in KEYS.items() if kind == dict[str, Any])
 
 
 def load_config(arguments: Sequence[str] | None = None) -> Config:
@@ -36,7 +39,7 @@ def from_settings(settings: Mapping[str, Any]) -> Config:
     """The config with these values, by dotted key, and defaults for the rest."""
     tables: dict[str, Any] = {}
     for key, value in torchtitan.drop_lacking(dict(_flatten(settings))).items():
-        if key not in KEYS and not key.startswith("model.overrides."):
+        if key not in KEYS and not key.startswith(tuple(f"{t}." for t in OPEN_TABLES)):
             raise ConfigError(f"{key} is not a known key. {_nearest_key(key)}")
         *path, last = key.split(".")
         table = tables
@@ -60,14 +63,32 @@ def to_toml(config: Config) -> str:
     table = dataclasses.asdict(
         config, dict_factory=lambda items: {key: value for key, value in items if value is not None}
     )
-    table["model"]["overrides"] = _spell_none(table["model"]["overrides"])
-    return tomli_w.dumps(table)
+    return tomli_w.dumps(_spell_none(table))
+
+
+def changed_keys(was: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Both values of each key that differs between two configs, given as nested tables.
+
+    A key that the first lacks, being from an earlier version, counts as its default.
+    """
+    tables = dataclasses.asdict(Config()), was, now
+    defaults, old, new = (dict(_flatten(json.loads(json.dumps(t, default=str)))) for t in tables)
+    pairs = {key: (old.get(key, defaults.get(key)), new.get(key)) for key in {**old, **new}}
+    return {key: pair for key, pair in pairs.items() if _set_keys(pair[0]) != _set_keys(pair[1])}
+
+
+def _set_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _set_keys(item) for key, item in value.items() if item is not None}
+    return list(map(_set_keys, value)) if isinstance(value, list) else value
 
 
 def _spell_none(value: Any) -> Any:
     """TOML has no null, and leaving an override out would not unset it."""
     if isinstance(value, dict):
         return {key: _spell_none(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_none(item) for item in value]
     return "none" if value is None else value
 
 
@@ -111,7 +132,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
         key = prefix + name
-        if isinstance(value, Mapping) and (key not in KEYS or key == "model.overrides"):
+        if isinstance(value, Mapping) and (key not in KEYS or key in OPEN_TABLES):
             yield from _flatten(value, f"{key}.")
         else:
             yield key, value
@@ -131,7 +152,7 @@ def _overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
             raise ConfigError(f"{flag} needs a value.")
         if not equals:
             yield key.replace(".no_", "."), ".no_" not in key
-        elif key == "model.overrides":  # a whole table, to be merged key by key like any other
+        elif key in OPEN_TABLES:
             yield from _flatten(convert(Word(text), KEYS[key], key), f"{key}.")
         else:
             yield key, Word(text)

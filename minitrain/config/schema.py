@@ -49,6 +49,8 @@ class Model:
     """A Hugging Face folder or hub id that gives the architecture, weights and tokenizer."""
     hf_assets_path: Place | None = None
     """A folder or hub id with `tokenizer.json`. With no tokenizer, text is read as bytes."""
+    new_parameters: tuple[str, ...] = ()
+    """Patterns of names that the pretrained weights may lack. These start from the seed."""
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,31 @@ class Training:
     steps: Count = 1000
     """The optimizer step at which the run ends."""
     seq_len: Count = 2048
-    """Tokens in a row. A multiple of the tensor degree times the context degree."""
+    """Tokens in a sequence. A multiple of the tensor degree times the context degree."""
     seed: Natural = 0
     """Fixes the starting weights, the data order and stochastic rounding."""
     global_batch_size: CountOrAuto = -1
-    """Rows per optimizer step. -1 is `local_batch_size` times the data-parallel size."""
+    """Sequences per optimizer step. -1 is `local_batch_size` times the data-parallel size."""
     local_batch_size: Count = 8
-    """The most rows in one microbatch."""
+    """The most sequences in one microbatch."""
     max_norm: Positive = 1.0
     """Gradients are clipped to this norm, taken over the whole model. `inf` turns that off."""
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = "auto"
     """The compute dtype. `auto` takes bfloat16 where the device has instructions for it."""
     max_skipped_steps: Natural = 0
     """How many non-finite steps in a row are skipped before the run stops."""
+    freeze: tuple[str, ...] = ()
+    """Patterns of parameter names, such as `model.layers.0.*`, that are not trained."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    name: str = "next_token"
+    """`next_token`, or `package.module:NAME` for a `minitrain.training.Objective` of your own."""
+    z_loss_weight: Rate = 0.0
+    """The weight of the z-loss: the mean over labels of the logits' squared log-sum-exp."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for an objective of your own."""
 
 
 @dataclass(frozen=True)
@@ -111,9 +125,22 @@ class Data:
 
 
 @dataclass(frozen=True)
+class Group:
+    """One entry of `optimizer.groups`. Keys left unset take their value from `[optimizer]`."""
+
+    match: str
+    """A pattern of parameter names, such as `*embed_tokens*`."""
+    lr: Rate | None = None
+    weight_decay: Rate | None = None
+    name: str | None = None
+    """Another optimizer for these parameters."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Optimizer:
-    name: Literal["AdamW"] = "AdamW"
-    """The only optimizer."""
+    name: str = "AdamW"
+    """`AdamW`, or `package.module:NAME` for any optimizer class, such as `torch.optim:SGD`."""
     lr: Rate = 8e-4
     """The peak learning rate."""
     beta1: BelowOne = 0.9
@@ -126,6 +153,11 @@ class Optimizer:
     """Norm weights and biases are not decayed."""
     state_dtype: Literal["float32", "bfloat16", "float8"] = "float32"
     """How the moments are stored."""
+    groups: tuple[Group, ...] = ()
+    """Tables with `match` and any of `lr`, `weight_decay`, `name` and `options`. The first
+    whose pattern matches a parameter's name counts."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """More keyword arguments for an optimizer of your own."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +195,7 @@ class Parallelism:
     expert_tensor_parallel_degree: Count = 1
     """Ranks that share each expert's width. Reuses the same ranks."""
     context_parallel_degree: Count = 1
-    """Ranks that share each row."""
+    """Ranks that share each sequence."""
     pipeline_parallel_degree: Count = 1
     """Ranks that share the layers."""
     pipeline_parallel_schedule: Literal["1F1B", "Interleaved1F1B"] = "1F1B"
@@ -179,7 +211,7 @@ class ActivationCheckpoint:
     mode: Literal["none", "selective", "full"] = "none"
     """What backward recomputes instead of keeping."""
     selective_ac_option: str = "2"
-    """For `selective`: `op` keeps the dearest results in every layer; `N` redoes every Nth."""
+    """For `selective`: `op` keeps attention and half the matmuls; `N` redoes every Nth layer."""
 
 
 @dataclass(frozen=True)
@@ -286,7 +318,7 @@ class Config:
     model: Model = field(default_factory=Model)
     training: Training = Training()
     data: Data = Data()
-    optimizer: Optimizer = Optimizer()
+    optimizer: Optimizer = field(default_factory=Optimizer)
     lr_scheduler: LRScheduler = LRScheduler()
     moe: MoE = MoE()
     parallelism: Parallelism = Parallelism()
@@ -298,3 +330,4 @@ class Config:
     profiling: Profiling = Profiling()
     comm: Comm = Comm()
     debug: Debug = Debug()
+    objective: Objective = field(default_factory=Objective)

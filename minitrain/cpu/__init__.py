@@ -1,1 +1,5 @@
-"""Tuning for CPUs. It changes speed and memory, and no result beyond the order of sums."""
+"""Optional tuning for CPUs. The rest of minitrain computes the same without it."""
+
+from minitrain.cpu.tuning import tune_process
+
+__all__ = ["tune_process"]

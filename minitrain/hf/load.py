@@ -1,7 +1,7 @@
 """Load the weights of a Hugging Face folder, each rank its own part."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from minitrain.files import read_json
 from minitrain.hf.hub import KEY, local_folder
 from minitrain.models.decoder import Decoder
 from minitrain.models.spec import ModelSpec
+from minitrain.patterns import NAME_THE_NEW, matches
 from minitrain.shards import local, shard_extent
 
 SINGLE_FILE = "model.safetensors"
@@ -32,7 +33,8 @@ def hf_pieces(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[str,
 class Pretrained:
     """The weights of a Hugging Face folder or hub model, checked against a whole, uncut model."""
 
-    def __init__(self, name: str, model: Decoder) -> None:
+    def __init__(self, name: str, model: Decoder, new: Sequence[str] = ()) -> None:
+        """Tensors that match a pattern in `new` may be absent, or have another shape."""
         self.folder = local_folder(name, ["model*.safetensors", INDEX_FILE], KEY)
         if (self.folder / SINGLE_FILE).exists():
             files = [SINGLE_FILE]
@@ -50,35 +52,48 @@ class Pretrained:
                 raise ConfigError(f"{self.folder / file} cannot be read: {error}") from error
             names = handle.keys()
             self.stored |= {name: handle.get_slice(name) for name in names}
+        self.lacking = [
+            name
+            for name, tensor in model.tensors().items()
+            if matches(name, new) and self._faults(model.spec, name, tensor)
+        ]
         self._check(model)
 
     @torch.no_grad()
     def load_into(self, model: Decoder) -> None:
         """Read this rank's part of each tensor, and nothing else."""
         for name, tensor in model.tensors().items():
+            if name in self.lacking:
+                continue
             part = shard_extent(tensor).slices
             for hf_name, piece in hf_pieces(model.spec, name, tensor):
                 if piece.numel():
                     piece.copy_(self.stored[hf_name][part[tensor.ndim - piece.ndim :]])
 
     def _check(self, model: Decoder) -> None:
-        wanted = {
-            hf_name: list(piece.shape)
-            for name, tensor in model.tensors().items()
-            for hf_name, piece in hf_pieces(model.spec, name, tensor)
-        }
-        faults = []
-        for name, shape in wanted.items():
-            if name not in self.stored:
-                faults.append(f"{name} is missing")
-            elif (found := self.stored[name].get_shape()) != shape:
-                faults.append(f"{name} has shape {found}, not {shape}")
-            elif (dtype := self.stored[name].get_dtype()) not in ("F64", "F32", "F16", "BF16"):
-                faults.append(f"{name} is quantised to {dtype}")
+        faults, wanted = [], set[str]()
+        for name, tensor in model.tensors().items():
+            wanted.update(hf_name for hf_name, _ in hf_pieces(model.spec, name, tensor))
+            if name not in self.lacking:
+                faults += self._faults(model.spec, name, tensor)
+        advice = f" {NAME_THE_NEW}" if faults else ""
         extra = (name for name in self.stored if name not in wanted)
         faults += [f"{name} has no place" for name in extra if not self._is_spare(name, model)]
         if faults:
-            raise ConfigError(f"{self.folder} does not fit the model: {listed(faults)}.")
+            raise ConfigError(f"{self.folder} does not fit the model: {listed(faults)}.{advice}")
+
+    def _faults(self, spec: ModelSpec, name: str, tensor: Tensor) -> list[str]:
+        faults = []
+        for hf_name, piece in hf_pieces(spec, name, tensor):
+            if (stored := self.stored.get(hf_name)) is None:
+                faults.append(f"{hf_name} is missing")
+            elif stored.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+                raise ConfigError(
+                    f"{hf_name} in {self.folder} is quantised to {stored.get_dtype()}."
+                )
+            elif stored.get_shape() != list(piece.shape):
+                faults.append(f"{hf_name} has shape {stored.get_shape()}, not {list(piece.shape)}")
+        return faults
 
     def _is_spare(self, name: str, model: Decoder) -> bool:
         if 0 in self.stored[name].get_shape():  # as the shared experts of a model that has none

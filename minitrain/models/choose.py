@@ -1,8 +1,6 @@
 """From the `[model]` section to a model on the meta device."""
 
-import importlib
-import sys
-from pathlib import Path
+from torch import nn
 
 from minitrain.config.schema import Model
 from minitrain.errors import ConfigError, listed
@@ -10,6 +8,8 @@ from minitrain.hf import hub
 from minitrain.models import deepseek_v3, llama3
 from minitrain.models.decoder import Decoder
 from minitrain.models.spec import ModelSpec
+from minitrain.nn import OutputHead, Router
+from minitrain.plugins import import_named
 
 BUILT_IN = {"llama3": llama3.SPEC, "deepseek_v3": deepseek_v3.SPEC}
 
@@ -30,7 +30,34 @@ def build_model(settings: Model) -> Decoder:
         )
     config = config.overridden(settings.overrides)
     config.check()
-    return Decoder(spec, config)
+    model = Decoder(spec, config)
+    _check_parts(model)
+    return model
+
+
+def _check_parts(model: Decoder) -> None:
+    """Refuse what the trainer would otherwise pass over."""
+    head = type(model.lm_head)
+    if not issubclass(head, OutputHead) or head.forward is not OutputHead.forward:
+        raise ConfigError(
+            f"The spec's head is a {head.__name__} with a forward of its own, but the loss takes "
+            "logits a chunk at a time. Subclass minitrain.nn.OutputHead, and override logits()."
+        )
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            raise ConfigError(
+                f"{name} has get_extra_state(), which checkpoints do not hold. Keep that state in "
+                "a buffer, or give it to Trainer.add_state()."
+            )
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 0:
+            raise ConfigError(f"{name} has no dimension for FSDP2 to cut. Give it the shape [1].")
+    for number, block in model.blocks():
+        if sum(isinstance(module, Router) for module in block.modules()) > 1:
+            raise ConfigError(
+                f"model.layers.{number} has several routers, but a block reports the loads of "
+                "one. Give each MoE a block of its own."
+            )
 
 
 def spec_for_type(name: str, model_type: object, source: str) -> ModelSpec:
@@ -49,18 +76,7 @@ def spec_for_type(name: str, model_type: object, source: str) -> ModelSpec:
 def find_spec(name: str) -> ModelSpec:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    module_name, _, attribute = name.partition(":")
-    if not (attribute and all(part.isidentifier() for part in module_name.split("."))):
-        raise ConfigError(
-            f'model.name = "{name}" is not known. Use {", ".join(BUILT_IN)} or package.module:SPEC.'
-        )
-    # `python -m minitrain` finds modules in the current folder; the installed command should too.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise ConfigError(f'model.name = "{name}" cannot be imported: {error}.') from error
-    if not isinstance(spec := getattr(module, attribute, None), ModelSpec):
-        raise ConfigError(f'model.name = "{name}": {module_name} has no ModelSpec {attribute}.')
+    spec = import_named("model.name", name, BUILT_IN, "SPEC")
+    if not isinstance(spec, ModelSpec):
+        raise ConfigError(f'model.name = "{name}" is a {type(spec).__name__}, not a ModelSpec.')
     return spec

@@ -1,43 +1,61 @@
 """The decoder that every model shares: embedding, the model's own blocks, norm and output head."""
 
-from typing import NamedTuple
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from minitrain.errors import ConfigError
 from minitrain.models.config import DecoderConfig
 from minitrain.models.spec import ModelSpec
-from minitrain.nn import Context, MoE, Router, Routing
+from minitrain.nn import Context, Embedding, MoE, OutputHead, Router, Routing
 from minitrain.nn.attention import document_mask
-from minitrain.nn.lm_head import OutputHead
+from minitrain.nn.context import SequenceCut
+from minitrain.nn.embedding import widen_embeddings
 
 
 class Stage(NamedTuple):
     """A run of layers. The first stage also embeds, and the last ends in the output head."""
 
-    layers: range
+    layers: Sequence[int]
     first: bool = True
     last: bool = True
 
 
 class Output(NamedTuple):
-    value: Tensor
-    """The summed loss, or the logits if there were no labels, or a stage's hidden states."""
+    value: Any
+    """Logits or, given labels, the summed loss. A stage gives hidden states or `Predictions`."""
     routing: dict[int, Routing]
     """The reports of the MoE layers, by layer number."""
+
+
+def part_builders(spec: ModelSpec, config: DecoderConfig) -> dict[str, Callable[[], Any]]:
+    """What builds each part of the model, by its name, in the order of use."""
+    dim, vocab_size = config.hidden_size, config.vocab_size
+    makers = {
+        "model.embed_tokens": spec.embedding or (lambda _: Embedding(vocab_size, dim)),
+        **{
+            f"model.layers.{number}": lambda config, number=number: spec.block(config, number)
+            for number in range(config.num_hidden_layers)
+        },
+        "model.norm": spec.norm or (lambda _: nn.RMSNorm(dim, config.rms_norm_eps)),
+        "lm_head": spec.head or (lambda _: OutputHead(dim, vocab_size)),
+    }
+    return {name: partial(make, config) for name, make in makers.items()}
 
 
 class Body(nn.Module):
     """Holds what Hugging Face names `model.*`."""
 
-    def __init__(self, spec: ModelSpec, config: DecoderConfig) -> None:
+    def __init__(self, embedding: nn.Module, blocks: list[nn.Module], norm: nn.Module) -> None:
         super().__init__()
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = embedding
         # A dict, so that layers keep their names when a pipeline rank drops the others.
-        self.layers = nn.ModuleDict(
-            {str(number): spec.block(config, number) for number in range(config.num_hidden_layers)}
-        )
-        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.layers = nn.ModuleDict({str(number): block for number, block in enumerate(blocks)})
+        self.norm = norm
 
 
 class Decoder(nn.Module):
@@ -45,15 +63,18 @@ class Decoder(nn.Module):
 
     def __init__(self, spec: ModelSpec, config: DecoderConfig) -> None:
         super().__init__()
-        self.spec, self.config = spec, config
+        self.spec, self.config, self.sequence_cut = spec, config, SequenceCut()
         with torch.device("meta"):
-            self.model = Body(spec, config)
-            self.lm_head = OutputHead(config.hidden_size, config.vocab_size)
+            embedding, *blocks, norm, head = (b() for b in part_builders(spec, config).values())
+        self.model = Body(embedding, blocks, norm)
+        self.lm_head: OutputHead = head
+        self._embeds_positions = "positions" in inspect.signature(embedding.forward).parameters
+        widen_embeddings(self)
         self.tie_weights()
 
     def tie_weights(self) -> None:
         if self.config.tie_word_embeddings:
-            self.lm_head.weight = self.model.embed_tokens.weight
+            self.lm_head.weight = self.model.embed_tokens.weight  # type: ignore[assignment]
 
     def forward(
         self,
@@ -63,33 +84,81 @@ class Decoder(nn.Module):
         documents: Tensor | None = None,
         is_token: Tensor | None = None,
         stage: Stage | None = None,
+        batch: Mapping[str, Any] | None = None,
+        **head_options: Any,
     ) -> Output:
-        """`x` is token ids [rows, tokens], or the hidden states of the stage before."""
-        stage = stage or Stage(range(self.config.num_hidden_layers))
+        """`x` is token ids, or the hidden states of the stage before. On any mesh, the ids and
+        the other tensors are whole sequences [B, S], and so are the logits [B, S, V]."""
+        layers, first, last = stage or self._only_stage()
+        cut = self.sequence_cut
+        shape = len(x), x.shape[1] * (1 if first else cut.cp * cut.tp)
         if positions is None:
-            positions = torch.arange(x.shape[1], device=x.device)[None]
-        if stage.first:
-            x = self.model.embed_tokens(x)
-        context = Context(
-            *self.config.rope_parameters.tables(positions, self.config.rotary_size),
-            mask=None if documents is None else document_mask(documents, x.dtype),
-            is_token=x.new_ones(x.shape[:2], dtype=torch.bool) if is_token is None else is_token,
-        )
+            positions = torch.arange(shape[1], device=x.device)[None]
+        if is_token is None:
+            is_token = x.new_ones(shape, dtype=torch.bool)
+        if first:
+            batch = batch or {"input_ids": x}
+            where = {"positions": cut.by_cp(positions)} if self._embeds_positions else {}
+            x = self.model.embed_tokens(cut.by_cp(x), **where)  # [B, S/cp/tp, D]
+        context = self.context(positions, documents, is_token, batch or {}, x.dtype)
+
         routing = {}
-        for number in stage.layers:
+        for number in layers:
             x, report = self.model.layers[str(number)](x, context)
             if report is not None:
                 routing[number] = report
-        return Output(self.lm_head(self.model.norm(x), labels) if stage.last else x, routing)
+        if not last:
+            return Output(x, routing)
+        if labels is None:
+            return Output(self.lm_head(self.model.norm(x)), routing)
+        predictions = self.lm_head(self.model.norm(x), cut.by_cp(labels), **head_options)
+        return Output(predictions if stage else predictions.loss, routing)
+
+    def context(
+        self,
+        positions: Tensor,
+        documents: Tensor | None,
+        is_token: Tensor,
+        batch: Mapping[str, Any],
+        dtype: torch.dtype,
+    ) -> Context:
+        cut = self.sequence_cut
+        positions = cut.by_cp(positions).contiguous()
+        cos, sin = self.config.rope_parameters.tables(positions, self.config.rotary_size)
+        mask = None if documents is None else document_mask(documents, dtype)
+        is_token = cut.by_tp(cut.by_cp(is_token)).contiguous()
+        return Context(cos, sin, mask, is_token, positions, documents, batch, cut)
+
+    def _only_stage(self) -> Stage:
+        layers = range(self.config.num_hidden_layers)
+        ends = self.model.embed_tokens, self.lm_head
+        if len(self.model.layers) < len(layers) or None in ends:
+            raise ConfigError(
+                "With parallelism.pipeline_parallel_degree above 1, a rank holds only some layers, "
+                "so its model cannot be called by itself. Use the trainer's forward_backward() or "
+                "validate(), or load an export."
+            )
+        return Stage(layers)
+
+    def blocks(self) -> Iterator[tuple[int, nn.Module]]:
+        """This rank's blocks, each with its layer number."""
+        return ((int(number), block) for number, block in self.model.layers.items())
 
     def routers(self) -> dict[int, Router]:
         """The routers of this rank's MoE layers, by layer number."""
         return {
-            int(number): module
-            for number, block in self.model.layers.items()
+            number: module
+            for number, block in self.blocks()
             for module in block.modules()
             if isinstance(module, Router)
         }
+
+    def rebalance(self, loads: Mapping[int, Tensor], rate: float) -> None:
+        """Move each router's bias by its layer's load. A frozen router stays as it is."""
+        for number, router in self.routers().items():
+            if any(parameter.requires_grad for parameter in router.parameters()):
+                device = next(router.parameters()).device
+                router.rebalance(loads[number].to(device, non_blocking=True), rate)
 
     def tensors(self) -> dict[str, Tensor]:
         """The parameters and stored buffers by name, a tied weight once."""
@@ -100,7 +169,7 @@ class Decoder(nn.Module):
     def layer_flops(self, seq_len: int) -> list[int]:
         """Training FLOPs per token of each layer and then of the head, as torchtitan counts."""
         attention = self.config.attention_size * seq_len
-        layers = [active_parameters(block) + attention for block in self.model.layers.values()]
+        layers = [active_parameters(block) + attention for _, block in self.blocks()]
         return [6 * count for count in (*layers, self.lm_head.weight.numel())]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from minitrain.models.config import DecoderConfig
+from minitrain.nn import OutputHead
 
 
 class Role(enum.Enum):
@@ -16,7 +17,7 @@ class Role(enum.Enum):
     COLUMN = enum.auto()
     """A linear layer whose outputs are cut over the ranks."""
     ROW = enum.auto()
-    """A linear layer whose inputs are cut. Its parent gets whole rows, and its output is summed."""
+    """A linear layer whose inputs are cut. Its parent gets whole sequences, and is summed."""
     REPLICATED = enum.auto()
     """Every rank holds all of it, and the ranks' gradients are summed."""
 
@@ -37,15 +38,28 @@ class ModelSpec:
     flavors: Mapping[str, DecoderConfig]
     """Named sizes, all of one config class."""
     tp_roles: Mapping[str, Role]
-    """A role for each submodule of a block that has parameters, routed experts aside."""
+    """A role for each submodule of a block that has parameters, experts and mixers aside."""
     hf_model_type: str
     hf_architecture: str
     hf_names: Mapping[str, str] = field(default_factory=dict)
     """Endings of our tensor names that differ in Hugging Face files. `{}` numbers a stack."""
+    embedding: Callable[[Any], nn.Module] | None = None
+    """Builds the embedding from the config. Its `forward` takes ids and, if it has an argument
+    of that name, `positions`."""
+    norm: Callable[[Any], nn.Module] | None = None
+    """Builds the final norm."""
+    head: Callable[[Any], OutputHead] | None = None
+    """Builds the output head."""
 
     @property
     def config_class(self) -> type[DecoderConfig]:
         return type(next(iter(self.flavors.values())))
+
+    def tp_regions(self, block: nn.Module) -> dict[str, nn.Module]:
+        """The modules of a block that work on whole sequences: the parents of its ROW layers."""
+        modules = dict(block.named_modules())
+        rows = (path for path in modules if self.tp_roles.get(path) is Role.ROW)
+        return {path: modules[path] for path in (row.rpartition(".")[0] for row in rows)}
 
     def hf_name(self, name: str) -> str:
         for ours, theirs in self.hf_names.items():

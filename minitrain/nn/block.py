@@ -1,21 +1,9 @@
 """The pre-norm transformer block."""
 
-from typing import NamedTuple
-
 from torch import Tensor, nn
 
-from minitrain.nn.attention import Mask
+from minitrain.nn.context import Context
 from minitrain.nn.moe import MoE, Routing
-
-
-class Context(NamedTuple):
-    """What every block needs to know about the microbatch."""
-
-    cos: Tensor
-    sin: Tensor
-    mask: Mask | None
-    is_token: Tensor
-    """False on padding and filler rows."""
 
 
 class Block(nn.Module):
@@ -28,6 +16,7 @@ class Block(nn.Module):
         self.mlp = mlp
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Routing | None]:
+        """`x` is [B, S, D]. An MoE layer also reports its routing."""
         x = x + self.self_attn(self.input_layernorm(x), context)
         normed = self.post_attention_layernorm(x)
         if isinstance(self.mlp, MoE):

@@ -14,6 +14,13 @@ from torch import Tensor
 from minitrain.cpu.matmul import keep_inputs, matmul
 
 
+def grouped_linear(tokens: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """`F.linear` for `tokens` [N, in] that are sorted by expert. `weight` is [E, out, in]."""
+    if len(counts) != len(weight):
+        raise ValueError(f"There are counts for {len(counts)} experts, but {len(weight)} weights.")
+    return grouped_matmul(tokens, weight.mT, counts.cumsum(0, dtype=torch.int32))
+
+
 @torch.library.custom_op("minitrain::grouped_matmul", mutates_args=())
 def grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """[n, a] times [experts, a, b] gives [n, b]. Expert `e` has the rows up to `ends[e]`."""
@@ -71,10 +78,11 @@ def _(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return left.new_empty(ends.shape[0], left.shape[1], right.shape[1])
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
     rows, weights, ends = ctx.saved_tensors
     # Weights are stored as [experts, out, in]; in that layout their gradient needs no copy.
-    return grouped_matmul(grad, weights.mT, ends), grouped_outer(grad, rows, ends).mT, None
+    grad_weights = grouped_outer(grad, rows, ends).mT if ctx.needs_input_grad[1] else None
+    return grouped_matmul(grad, weights.mT, ends), grad_weights, None
 
 
 grouped_matmul.register_autograd(_backward, setup_context=keep_inputs)

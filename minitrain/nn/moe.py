@@ -1,13 +1,15 @@
-"""DeepSeek-V3's mixture of experts: route, sort the rows by expert, dispatch, combine."""
+"""A mixture of experts: route, sort the tokens by expert, dispatch, combine."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitrain.nn.grouped import grouped_matmul
+from minitrain.nn.declared import Dims
+from minitrain.nn.grouped import grouped_linear
+from minitrain.nn.router import Router, normalized
 
 
 class Routing(NamedTuple):
@@ -16,81 +18,52 @@ class Routing(NamedTuple):
     load: Tensor
     """Tokens per expert."""
     balance_loss: Tensor
-    """The sequence-wise balance loss, summed over rows."""
-
-
-class Router(nn.Module):
-    e_score_correction_bias: Tensor
-
-    def __init__(
-        self,
-        dim: int,
-        n_experts: int,
-        top_k: int,
-        n_groups: int = 1,
-        top_groups: int = 1,
-        normalize: bool = True,
-        scale: float = 1.0,
-    ) -> None:
-        super().__init__()
-        self.n_experts, self.top_k = n_experts, top_k
-        self.n_groups, self.top_groups = n_groups, top_groups
-        self.normalize, self.scale = normalize, scale
-        self.weight = nn.Parameter(torch.empty(n_experts, dim))
-        # A buffer, so it stays float32: in bfloat16, 1.0 + 0.001 is 1.0.
-        self.register_buffer("e_score_correction_bias", torch.zeros(n_experts))
-
-    def reset_buffers(self) -> None:
-        self.e_score_correction_bias.zero_()
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Every expert's score, then the weights and the numbers of each token's experts."""
-        scores = F.linear(x.float(), self.weight.float()).sigmoid()
-        # The bias steers the choice only; the weights come from the plain scores.
-        biased_scores = scores.detach() + self.e_score_correction_bias
-        if self.top_groups < self.n_groups:
-            groups = biased_scores.unflatten(-1, (self.n_groups, -1))
-            group_scores = groups.topk(2).values.sum(-1)
-            best = group_scores.topk(self.top_groups).indices
-            closed = torch.ones_like(group_scores, dtype=torch.bool).scatter(-1, best, False)
-            biased_scores = groups.masked_fill(closed[..., None], -torch.inf).flatten(-2)
-        chosen = biased_scores.topk(self.top_k).indices
-        weights = scores.gather(-1, chosen)
-        return scores, self.scale * (_shares(weights) if self.normalize else weights), chosen
-
-    def rebalance(self, load: Tensor, rate: float) -> None:
-        """Nudge each expert towards the mean of `load`, which counts the whole global batch."""
-        self.e_score_correction_bias += rate * torch.sign(load.mean() - load).float()
+    """The sequence-wise balance loss, summed over sequences."""
 
 
 class Experts(nn.Module):
-    """Many feed-forward layers, their weights stacked as [experts, out, in]."""
+    """Many feed-forward layers, their weights stacked as [E, out, in]. SwiGLU by default.
 
-    def __init__(self, n_experts: int, dim: int, width: int) -> None:
+    EP cuts every parameter and buffer whose first dimension counts the experts.
+    """
+
+    etp_dims: ClassVar[Dims] = {"gate_proj": 1, "up_proj": 1, "down_proj": 2}
+    gate_proj: Tensor | None
+
+    def __init__(
+        self,
+        n_experts: int,
+        dim: int,
+        width: int,
+        activation: Callable[[Tensor], Tensor] = F.silu,
+        gated: bool = True,
+    ) -> None:
+        """`activation` must work on each element alone, since ETP cuts the width."""
         super().__init__()
-        self.gate_proj = nn.Parameter(torch.empty(n_experts, width, dim))
+        self.activation_fn = activation
+        gate = nn.Parameter(torch.empty(n_experts, width, dim)) if gated else None
+        self.register_parameter("gate_proj", gate)
         self.up_proj = nn.Parameter(torch.empty(n_experts, width, dim))
         self.down_proj = nn.Parameter(torch.empty(n_experts, dim, width))
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        return run_experts(rows, counts, self.gate_proj, self.up_proj, self.down_proj)
-
-
-def run_experts(rows: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """`rows` are sorted by expert, and expert `e` takes `counts[e]` of them."""
-    ends = counts.cumsum(0, dtype=torch.int32)
-    hidden = F.silu(grouped_matmul(rows, gate.mT, ends)) * grouped_matmul(rows, up.mT, ends)
-    return grouped_matmul(hidden, down.mT, ends)
+        """`rows` [N, D] are tokens sorted by expert, and expert `e` takes `counts[e]` of them."""
+        if (gate := self.gate_proj) is None:
+            hidden = self.activation_fn(grouped_linear(rows, self.up_proj, counts))
+        else:
+            hidden = self.activation_fn(grouped_linear(rows, gate, counts))
+            hidden = hidden * grouped_linear(rows, self.up_proj, counts)
+        return grouped_linear(hidden, self.down_proj, counts)
 
 
 Dispatch = Callable[[Tensor, Tensor, Experts], Tensor]
 
 
-def dispatch_here(rows: Tensor, counts: Tensor, experts: Experts) -> Tensor:
-    return experts(rows, counts)
+def dispatch_here(tokens: Tensor, counts: Tensor, experts: Experts) -> Tensor:
+    return experts(tokens, counts)
 
 
-def _whole_rows(counts: Tensor) -> Tensor:
+def _uncut(counts: Tensor) -> Tensor:
     return counts
 
 
@@ -98,37 +71,35 @@ class MoE(nn.Module):
     def __init__(self, gate: Router, experts: Experts, shared_experts: nn.Module | None) -> None:
         super().__init__()
         self.gate, self.experts, self.shared_experts = gate, experts, shared_experts
-        # The seams for parallel code: experts on other ranks, and rows cut over ranks.
+        # The seams for parallel code: experts on other ranks, and sequences cut over ranks.
         self.dispatch: Dispatch = dispatch_here
-        self.sum_over_row: Callable[[Tensor], Tensor] = _whole_rows
+        self.sum_over_sequence: Callable[[Tensor], Tensor] = _uncut
 
     def forward(self, x: Tensor, is_token: Tensor) -> tuple[Tensor, Routing]:
-        scores, weights, chosen = self.gate(x)
-        picked = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, chosen, True)
-        routing = self._report(scores, picked, is_token)
+        scores, weights, chosen = self.gate(x)  # [B, S, E], then [B, S, K] twice
+        picks = torch.zeros_like(scores, dtype=torch.int32)
+        picks = picks.scatter_add(-1, chosen, torch.ones_like(chosen, dtype=torch.int32))
+        top_k = chosen.shape[-1]
+        routing = self._report(scores, picks, is_token, top_k)
         # Queued before dispatch, so that a GPU has work while the host waits for split sizes.
         shared = self.shared_experts(x) if self.shared_experts else 0
 
         order, inverse = sorting(chosen.flatten())
-        rows = take_rows(x.flatten(0, 1), order // self.gate.top_k, inverse)
-        replies = self.dispatch(rows, picked.sum((0, 1)), self.experts)
-        replies = take_rows(replies, inverse, order).unflatten(0, chosen.shape)
+        tokens = take_rows(x.flatten(0, 1), order // top_k, inverse)  # [B*S*K, D]
+        replies = self.dispatch(tokens, picks.sum((0, 1)), self.experts)
+        replies = take_rows(replies, inverse, order).unflatten(0, chosen.shape)  # [B, S, K, D]
         return (replies * weights[..., None]).sum(-2).type_as(x) + shared, routing
 
-    def _report(self, scores: Tensor, picked: Tensor, is_token: Tensor) -> Routing:
+    def _report(self, scores: Tensor, picks: Tensor, is_token: Tensor, top_k: int) -> Routing:
         """Equations 17 to 20 of arXiv 2412.19437, with the experts that were really chosen."""
         real = is_token[..., None]
-        load = (picked & real).sum(1)
-        row_load = self.sum_over_row(load).float()
-        picks = row_load.sum(-1, keepdim=True).clamp(min=1)
-        relative_load = row_load * self.gate.n_experts / picks
-        # Linear in the scores, so the ranks that share a row each add their own tokens' part.
-        mean_score = (_shares(scores) * real).sum(1) * self.gate.top_k / picks
+        load = (picks * real).sum(1)  # [B, E]
+        whole_load = self.sum_over_sequence(load).float()
+        total = whole_load.sum(-1, keepdim=True).clamp(min=1)
+        relative_load = whole_load * self.gate.n_experts / total
+        # Linear in the scores, so the ranks that share a sequence each add their own tokens' part.
+        mean_score = (normalized(scores) * real).sum(1) * top_k / total
         return Routing(load.sum(0), (relative_load * mean_score).sum())
-
-
-def _shares(scores: Tensor) -> Tensor:
-    return scores / (scores.sum(-1, keepdim=True) + 1e-20)
 
 
 def sorting(keys: Tensor) -> tuple[Tensor, Tensor]:

@@ -73,7 +73,7 @@ class Rope:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Turn [rows, tokens, heads, dim]. A pair is (i, i + dim / 2), or neighbours if interleaved.
+    """Turn [B, S, H, D]. A pair is (i, i + D/2), or neighbours if interleaved.
 
     The result is always laid out in halves: queries and keys only have to agree with each other.
     """

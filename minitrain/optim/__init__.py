@@ -1,6 +1,8 @@
-"""AdamW, the formats of its state, and the learning-rate schedule."""
+"""Optimizers, the formats of their state, parameter groups and the learning-rate schedule."""
 
 from minitrain.optim.adamw import AdamW
+from minitrain.optim.matrices import map_matrices
+from minitrain.optim.moments import MomentOptimizer
 from minitrain.optim.schedule import lr_factor
 
-__all__ = ["AdamW", "lr_factor"]
+__all__ = ["AdamW", "MomentOptimizer", "lr_factor", "map_matrices"]

@@ -16,7 +16,7 @@ from torch import Tensor
 from minitrain import rng
 from minitrain.optim import formats
 from minitrain.optim.formats import GROUP
-from minitrain.optim.state import DTYPES, MOMENTS, row_axis
+from minitrain.optim.state import DTYPES, row_axis
 from minitrain.shards import as_rows, local, shard_extent
 
 State = Mapping[str, Tensor]
@@ -47,24 +47,31 @@ class Stored(NamedTuple):
         self.values.copy_(values)
 
 
-class Target(NamedTuple):
-    """Where the two moments of some rows go, and how they are rounded."""
+class Codec(NamedTuple):
+    """Loads the moments of some rows as float32, and stores them with stochastic rounding."""
 
     stored: Sequence[Stored]
     counters: rng.Counters
     agreed: Tensor | None
 
-    def write(self, moments: Sequence[Tensor], draw: Tensor) -> None:
-        bits = self.counters.bits(draw)
-        for i, noise in enumerate((bits & 0xFFFF, (bits >> 16) & 0xFFFF)):
-            self.stored[i].write(moments[i], noise, None if self.agreed is None else self.agreed[i])
+    def load(self) -> list[Tensor]:
+        return [moment.read() for moment in self.stored]
+
+    def store(self, moments: Sequence[Tensor], draw: Tensor) -> None:
+        for i, values in enumerate(moments):
+            if i % 2 == 0:  # 32 random bits serve two moments
+                bits = self.counters.bits(draw + i)
+            noise = (bits >> 16 * (i % 2)) & 0xFFFF
+            self.stored[i].write(values, noise, None if self.agreed is None else self.agreed[i])
 
 
 class Shard:
     """This rank's part of a parameter, cut into chunks of rows and padded to whole groups."""
 
-    def __init__(self, parameter: Tensor, name: str, seed: int, chunk_elements: int) -> None:
-        self.parameter, box = parameter, shard_extent(parameter)
+    def __init__(
+        self, parameter: Tensor, name: str, moments: Sequence[str], seed: int, chunk_elements: int
+    ) -> None:
+        self.parameter, self.moments, box = parameter, moments, shard_extent(parameter)
         start, self.columns = box.offset[-1], box.size[-1]
         self.padding = (start % GROUP, -(start + self.columns) % GROUP)
         self.groups = slice(start // GROUP, -(-(start + self.columns) // GROUP))
@@ -100,14 +107,18 @@ class Shard:
             return as_rows(local(state[key]))[rows, self.groups].detach() if key in state else None
 
         return [
-            Stored(values(m), per_group(f"{m}_scale"), per_group(f"{m}_power")) for m in MOMENTS
+            Stored(values(m), per_group(f"{m}_scale"), per_group(f"{m}_power"))
+            for m in self.moments
         ]
+
+    def load(self, state: State, rows: slice) -> list[Tensor]:
+        return [moment.read() for moment in self.stored(state, rows)]
 
 
 def rewrite(
     states: Mapping[Shard, State],
     preview: Callable[[Shard, slice], Sequence[Tensor]],
-    write: Callable[[Shard, slice, Target], None],
+    write: Callable[[Shard, slice, Codec], None],
 ) -> None:
     """Have `write` fill in new moments for every chunk of rows.
 
@@ -121,8 +132,10 @@ def rewrite(
             own = None if extremes is None else extremes[:, :, rows, shard.groups].detach()
             with ExitStack() as edits:
                 stored = shard.stored(state, rows, edits)
-                write(shard, rows, Target(stored, shard.counters.of_rows(rows), own))
-        for moment, both in zip(MOMENTS, () if extremes is None else extremes):
+                write(shard, rows, Codec(stored, shard.counters.of_rows(rows), own))
+        if extremes is None:
+            continue
+        for moment, both in zip(shard.moments, extremes):
             for key, values in zip(("scale", "power"), formats.scale_and_power(*both)):
                 as_rows(local(state[f"{moment}_{key}"])).copy_(values)
 
@@ -133,16 +146,18 @@ def _agree_on_extremes(
     """[moment, largest or smallest, row, group] for each shard, by one all-reduce per axis."""
     sharing = defaultdict(list)
     for shard, state in states.items():
-        if state["exp_avg"].dtype == DTYPES["float8"] and (axis := row_axis(shard.parameter)):
+        is_float8 = state[shard.moments[0]].dtype == DTYPES["float8"]
+        if is_float8 and (axis := row_axis(shard.parameter)):
             sharing[axis].append(shard)
 
     agreed = {}
     for axis, shards in sorted(sharing.items()):
-        scales = [as_rows(local(states[shard]["exp_avg_scale"])) for shard in shards]
-        sizes = [4 * scale.numel() for scale in scales]
+        moments = shards[0].moments
+        scales = [as_rows(local(states[shard][f"{moments[0]}_scale"])) for shard in shards]
+        sizes = [len(moments) * 2 * scale.numel() for scale in scales]
         flat = scales[0].new_full((sum(sizes),), -torch.inf)
         for shard, scale, part in zip(shards, scales, flat.split(sizes)):
-            agreed[shard] = part.view(2, 2, *scale.shape)
+            agreed[shard] = part.view(len(moments), 2, *scale.shape)
             for rows in shard.chunks:
                 for i, moment in enumerate(preview(shard, rows)):
                     agreed[shard][i, :, rows, shard.groups] = torch.stack(formats.extremes(moment))

@@ -1,8 +1,13 @@
 """Warm up, hold, decay. The rate is a function of the step, so a resume has nothing to restore."""
 
+import logging
 import math
 
+import torch
+
 from minitrain.config.schema import LRScheduler
+
+logger = logging.getLogger(__name__)
 
 _DECAYS = {
     "linear": lambda progress: 1 - progress,
@@ -24,3 +29,23 @@ def lr_factor(schedule: LRScheduler, steps: int, done: int) -> float:
     # Past the schedule's end the rate stays at its floor or, if that is zero, at its last value.
     progress = (min(done, total if floor else total - 1) - (total - length)) / length
     return floor + (1 - floor) * _DECAYS[schedule.decay_type](progress)
+
+
+def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:
+    """Give each group that share of its `peak_lr`, which is the rate that it began with.
+
+    A rate that a loop or one of PyTorch's schedulers has set is left alone from then on.
+    """
+    for number, group in enumerate(optimizer.param_groups):
+        if "lr" not in group or group.setdefault("peak_lr", group["lr"]) is None:
+            continue
+        if "initial_lr" in group or group["lr"] != group.get("scheduled_lr", group["lr"]):
+            group["peak_lr"] = None
+            logger.warning(
+                "A script has set the rate of optimizer group %d to %g, so [lr_scheduler] leaves "
+                'that group alone from now on. To scale its schedule, set "peak_lr" instead.',
+                number,
+                group["lr"],
+            )
+        else:
+            group["lr"] = group["scheduled_lr"] = group["peak_lr"] * factor

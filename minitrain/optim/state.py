@@ -1,6 +1,7 @@
 """What the optimizer keeps for a parameter. It depends on the global shape, never on the shard."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from minitrain.optim.formats import GROUP
 from minitrain.shards import cuts, local, placed_like
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+Forms = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float8": torch.float8_e4m3fn}
 
 
@@ -18,11 +20,11 @@ def moment_dtype(parameter: Tensor, state_dtype: str) -> torch.dtype:
     return torch.float32 if state_dtype == "float8" and parameter.ndim < 2 else DTYPES[state_dtype]
 
 
-def declare(parameter: Tensor, state_dtype: str) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+def declare(parameter: Tensor, state_dtype: str, moments: Sequence[str]) -> Forms:
     """The dtype and global shape of each state tensor."""
     dtype, shape = moment_dtype(parameter, state_dtype), tuple(parameter.shape)
-    declared: dict = {"step": (torch.int64, ())}
-    for moment in MOMENTS:
+    declared: Forms = {"step": (torch.int64, ())}
+    for moment in moments:
         declared[moment] = (dtype, shape)
         if dtype == DTYPES["float8"]:
             per_group = (torch.float32, (*shape[:-1], math.ceil(shape[-1] / GROUP)))
@@ -31,14 +33,14 @@ def declare(parameter: Tensor, state_dtype: str) -> dict[str, tuple[torch.dtype,
 
 
 @torch.no_grad()
-def new_state(parameter: Tensor, state_dtype: str) -> dict[str, Tensor]:
+def new_state(parameter: Tensor, state_dtype: str, moments: Sequence[str]) -> dict[str, Tensor]:
     """Moments of zero, sharded like the parameter."""
     state, values = {}, local(parameter)
     placements = list(parameter.placements) if isinstance(parameter, DTensor) else []
-    for key, (dtype, shape) in declare(parameter, state_dtype).items():
+    for key, (dtype, shape) in declare(parameter, state_dtype, moments).items():
         if key == "step":
             state[key] = torch.zeros(shape, dtype=dtype)
-        elif key in MOMENTS:
+        elif key in moments:
             zeros = torch.zeros_like(values, dtype=dtype)
             state[key] = placed_like(parameter, zeros, shape, placements)
         else:

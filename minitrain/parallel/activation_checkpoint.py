@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -32,7 +31,11 @@ def is_fully_checkpointed(settings: ActivationCheckpoint, number: int) -> bool:
 
 
 def checkpoint_block(block: nn.Module) -> None:
-    wrap_forward(block, partial(checkpoint, use_reentrant=False))
+    wrap_forward(block, _checkpoint)
+
+
+def _checkpoint(forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 def checkpoint_per_op(block: nn.Module) -> None:
@@ -41,10 +44,10 @@ def checkpoint_per_op(block: nn.Module) -> None:
         parts = [child.experts, child.shared_experts] if isinstance(child, MoE) else [child]
         for part in parts:
             if part is not None and any(parameter.ndim > 1 for parameter in part.parameters()):
-                wrap_forward(part, _selectively)
+                wrap_forward(part, _checkpoint_per_op)
 
 
-def _selectively(forward: Callable, *args: Any, **kwargs: Any) -> Any:
+def _checkpoint_per_op(forward: Callable, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(forward, *args, use_reentrant=False, context_fn=_contexts, **kwargs)
 
 

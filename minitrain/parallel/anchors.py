@@ -3,25 +3,47 @@
 Autograd skips a module whose output does not reach the loss, and the way to an input that needs
 no gradient. If that happens on one rank only, the others wait for ever in that module's
 collectives, or meet the wrong ones. So such modules' inputs and outputs always need a gradient,
-and are tied to the loss by edges that carry none.
+and are tied to the loss by edges that carry none. Below the first trained parameter, on which all
+ranks agree, backward does not run at all.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from minitrain.models import Decoder
+from minitrain.models.decoder import Stage
+from minitrain.nn import MoE, TokenMixer
+from minitrain.parallel.dims import ParallelDims
+from minitrain.parallel.fsdp import units_of
+
 
 class Anchors:
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, model: Decoder, dims: ParallelDims, compiled: bool) -> None:
         self._chain: Tensor | None = None
-        for module in dict.fromkeys(modules):  # ahead of FSDP2's hooks, which look at both
-            module.register_forward_pre_hook(self._enter, prepend=True)
-            module.register_forward_hook(self._leave, prepend=True)
+        self._layers = model.config.num_hidden_layers
+        self.first_trained = -1
+        """The depth at which backward ends."""
+        for module, depth in _modules_with_collectives(model, dims, compiled).items():
+            # Ahead of FSDP2's hooks, which look at both.
+            module.register_forward_pre_hook(partial(self._enter, depth), prepend=True)
+            module.register_forward_hook(partial(self._leave, depth), prepend=True)
+        # A pipeline rank reduces in its last backward pass, even if that stage is frozen.
+        model.register_forward_hook(self._leave_stage, prepend=True)
 
     def start(self, device: torch.device) -> None:
         self._chain = torch.zeros((), device=device, requires_grad=True)
+
+    def entering(self, stage: Stage, hidden: Tensor | None) -> Tensor | None:
+        """A stage's input. If no stage before is trained, they get a gradient of zero."""
+        if hidden is None or self.first_trained < min(stage.layers, default=self._layers):
+            return hidden
+        assert self._chain is not None
+        self._chain = self._chain + 0 * hidden.sum()
+        return hidden.detach()
 
     def finish(self) -> Tensor:
         """A zero whose backward reaches every module that has run since `start`."""
@@ -29,14 +51,52 @@ class Anchors:
         assert chain is not None
         return chain
 
-    def _enter(self, _module: nn.Module, args: tuple) -> tuple:
-        return tuple(map(_needing_gradient, args))
+    def _enter(self, depth: int, _module: nn.Module, args: tuple) -> tuple:
+        return tuple(map(_needing_gradient, args)) if depth >= self.first_trained else args
 
-    def _leave(self, _module: nn.Module, args: tuple, output: Any) -> Any:
-        value = _needing_gradient(output[0] if type(output) is tuple else output)
-        if self._chain is not None:  # not while recomputing
-            self._chain = _Tie.apply(self._chain, value, *args)
-        return (value, *output[1:]) if type(output) is tuple else value
+    def _leave(self, depth: int, _module: nn.Module, args: tuple, output: Any) -> Any:
+        def anchored(value: Any) -> Any:
+            value = _needing_gradient(value)
+            if self._chain is not None:  # not while recomputing
+                self._chain = _Tie.apply(self._chain, value, *args)
+            return value
+
+        return _change_first(output, anchored) if depth >= self.first_trained else output
+
+    def _leave_stage(self, module: nn.Module, _args: tuple, output: Any) -> Any:
+        return (
+            output if self._chain is None else self._leave(self.first_trained, module, (), output)
+        )
+
+
+def depth_of(name: str, layers: int) -> int:
+    """-1 for a parameter of the embedding, then its layer's number, then `layers`."""
+    if name.startswith("model.layers."):
+        return int(name.split(".")[2])
+    return -1 if name.startswith("model.embed_tokens") else layers
+
+
+def _modules_with_collectives(model: Decoder, dims: ParallelDims, compiled: bool) -> dict[Any, int]:
+    found = {model.model.embed_tokens: -1, model.lm_head: model.config.num_hidden_layers}
+    for number, block in model.blocks():
+        modules: list[Any] = [*units_of(block)]
+        if not compiled:  # else the block is one node to autograd
+            if dims.tp > 1:
+                modules += model.spec.tp_regions(block).values()
+            if dims.ep * dims.etp > 1:
+                modules += [module for module in block.modules() if isinstance(module, MoE)]
+            if dims.cp > 1:
+                modules += [module for module in block.modules() if isinstance(module, TokenMixer)]
+        found |= dict.fromkeys(modules, number)
+    return {module: depth for module, depth in found.items() if module is not None}
+
+
+def _change_first(output: Any, change: Callable[[Any], Any]) -> Any:
+    """A module's result is a tensor, or a tuple that begins with its result."""
+    if not isinstance(output, tuple):
+        return change(output)
+    items = _change_first(output[0], change), *output[1:]
+    return items if type(output) is tuple else type(output)(*items)
 
 
 def _needing_gradient(x: Any) -> Any:

@@ -1,20 +1,18 @@
 """Turn a whole model on the meta device into this rank's part of it."""
 
 from collections.abc import Collection
-from functools import partial
 
 import torch
 
-from minitrain import torch_private
-from minitrain.checks.tp_plan import check_roles
+from minitrain.checks.mixing import check_sequence_cut
+from minitrain.checks.tp_plan import check_tp_plan
 from minitrain.config import Config
 from minitrain.models import Decoder
 from minitrain.models.decoder import Stage
-from minitrain.nn import MoE
 from minitrain.parallel import activation_checkpoint, fsdp, pipeline
 from minitrain.parallel.compile import compile_block, compile_loss
 from minitrain.parallel.context import apply_context_parallel
-from minitrain.parallel.expert import apply_expert_parallel
+from minitrain.parallel.expert import apply_expert_parallel, check_experts
 from minitrain.parallel.mesh import Mesh
 from minitrain.parallel.tensor import apply_tensor_parallel
 
@@ -28,31 +26,29 @@ def parallelize(
     dims.check_model(model)
     fsdp.check_sharing(model, dims)
     if dims.tp > 1:
-        check_roles(model, dims.tp)
+        check_tp_plan(model, dims.tp)
+    if dims.tp * dims.cp > 1:
+        check_sequence_cut(model, dims.cp, dims.tp)
+    if dims.ep * dims.etp > 1:
+        check_experts(model)
     stages = pipeline.plan_stages(model, config)
 
     pipeline.keep_only(model, stages[mesh.rank("pp") :: dims.pp])
     if dims.tp > 1:
         apply_tensor_parallel(model, mesh)
-    if dims.cp > 1:
+    if dims.tp * dims.cp > 1:
         apply_context_parallel(model, mesh)
     if dims.ep * dims.etp > 1:
         apply_expert_parallel(model, mesh)
-    for moe in model.modules():
-        if isinstance(moe, MoE) and dims.cp * dims.tp > 1:
-            row = mesh.groups["row"]
-            moe.sum_over_row = partial(torch_private.all_reduce, operation="sum", group=row)
 
-    if "model" in compiled and mesh.device.type == "cpu":
-        torch_private.recompute_pointwise_results()  # next to a CPU's matmuls, that is free
     settings = config.activation_checkpoint
-    for number, block in model.model.layers.items():
+    for number, block in model.blocks():
         if activation_checkpoint.is_per_op_checkpointing(settings):
             activation_checkpoint.checkpoint_per_op(block)
         if "model" in compiled:
-            compile_block(block, fsdp.experts_have_own_mesh(dims))
+            compile_block(block, fsdp.experts_have_own_mesh(dims), mesh.device)
         # Outside the compiled block: a checkpoint around EP's graph break would run it all eagerly.
-        if activation_checkpoint.is_fully_checkpointed(settings, int(number)):
+        if activation_checkpoint.is_fully_checkpointed(settings, number):
             activation_checkpoint.checkpoint_block(block)
     if "loss" in compiled and model.lm_head is not None:
         compile_loss(model)

@@ -3,61 +3,75 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from minitrain import torch_private
 
 
-def all_gather_sequence(x: Tensor, group: ProcessGroup) -> Tensor:
-    """Join the ranks' slices of [rows, tokens, dim]."""
-    return _AllGatherSequence.apply(x, group)
+def all_gather(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+    """Join the ranks' equal parts along `dim`, for each to use in its own way."""
+    return _AllGather.apply(x, group, dim)
 
 
-def reduce_scatter_sequence(x: Tensor, group: ProcessGroup) -> Tensor:
-    """Sum [rows, tokens, dim] over the ranks, and keep this rank's slice of the tokens."""
-    return _ReduceScatterSequence.apply(x, group)
+def reduce_scatter(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+    """Sum over the ranks, and keep this rank's part along `dim`."""
+    return _ReduceScatter.apply(x, group, dim)
 
 
-def exchange(
+def all_to_all(
     x: Tensor, group: ProcessGroup, send: list[int] | None = None, receive: list[int] | None = None
 ) -> Tensor:
-    """All-to-all along the first dimension, in equal parts unless their sizes are given."""
-    return _Exchange.apply(x, group, send, receive)
+    """Along the first dimension, in equal parts unless their sizes are given."""
+    return _AllToAll.apply(x, group, send, receive)
 
 
-def _gather(x: Tensor, group: ProcessGroup) -> Tensor:
-    return torch_private.all_gather(x.contiguous()[None], group).transpose(0, 1).flatten(1, 2)
+def all_reduce(x: Tensor, group: ProcessGroup, same_use: bool) -> Tensor:
+    """The sum over the ranks. With `same_use`, all go on to compute the same loss from it, so
+    each has the whole gradient already. Otherwise backward sums their gradients."""
+    return _AllReduce.apply(x, group, same_use)
 
 
-def _sum_and_cut(x: Tensor, group: ProcessGroup) -> Tensor:
-    by_rank = x.unflatten(1, (group.size(), -1)).transpose(0, 1)
+def join(x: Tensor, group: ProcessGroup, dim: int, start: int, size: int, same_use: bool) -> Tensor:
+    """`all_gather` for uneven parts. This rank's begins at `start`, of `size` in all."""
+    padding = (start, size - start - x.shape[dim])
+    return all_reduce(F.pad(x.movedim(dim, -1), padding), group, same_use).movedim(-1, dim)
+
+
+def _gather(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+    by_rank = torch_private.all_gather(x.contiguous()[None], group)
+    return by_rank.movedim(0, dim).flatten(dim, dim + 1)
+
+
+def _scatter(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+    by_rank = x.unflatten(dim, (group.size(), -1)).movedim(dim, 0)
     return torch_private.reduce_scatter(by_rank.flatten(0, 1).contiguous(), group)
 
 
-class _AllGatherSequence(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _gather(x, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _sum_and_cut(grad, ctx.group), None
-
-
-class _ReduceScatterSequence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _sum_and_cut(x, group)
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+        ctx.group, ctx.dim = group, dim
+        return _gather(x, group, dim)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _gather(grad, ctx.group), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _scatter(grad, ctx.group, ctx.dim), None, None
 
 
-class _Exchange(torch.autograd.Function):
+class _ReduceScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+        ctx.group, ctx.dim = group, dim
+        return _scatter(x, group, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _gather(grad, ctx.group, ctx.dim), None, None
+
+
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: ProcessGroup, send: Any, receive: Any) -> Tensor:
         ctx.group, ctx.send, ctx.receive = group, send, receive
@@ -67,3 +81,16 @@ class _Exchange(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         back = torch_private.all_to_all(grad.contiguous(), ctx.send, ctx.receive, ctx.group)
         return back, None, None, None
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup, same_use: bool) -> Tensor:
+        ctx.group, ctx.same_use = group, same_use
+        return torch_private.all_reduce(x.contiguous(), "sum", group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if not ctx.same_use:
+            grad = torch_private.all_reduce(grad.contiguous(), "sum", ctx.group)
+        return grad, None, None

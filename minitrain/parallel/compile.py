@@ -1,15 +1,15 @@
 """torch.compile, block by block, so that identical layers share one compiled program."""
 
-import os
-import platform
 import shutil
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from minitrain import torch_private
 from minitrain.config import Config
+from minitrain.cpu.tuning import cpp_compiler
 from minitrain.errors import ConfigError
 from minitrain.models import Decoder
 from minitrain.nn import MoE
@@ -17,11 +17,6 @@ from minitrain.parallel.wrap import wrap_forward
 
 # From this size on, compiling repays its minute within an ordinary run.
 COMPILE_FROM_PARAMETERS = 20_000_000
-
-
-def cpp_compiler() -> str:
-    """The one that torch.compile would use."""
-    return os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
 
 
 def compiled_components(config: Config, parameters: int) -> tuple[str, ...]:
@@ -36,19 +31,21 @@ def compiled_components(config: Config, parameters: int) -> tuple[str, ...]:
     return config.compile.components if enable else ()
 
 
-def compile_block(block: nn.Module, experts_have_own_mesh: bool) -> None:
+def compile_block(block: nn.Module, experts_have_own_mesh: bool, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch_private.recompute_pointwise_results()  # next to a CPU's matmuls, that is free
     for moe in block.modules():
         if isinstance(moe, MoE) and experts_have_own_mesh:
-            # How many rows arrive is data, and FSDP's hooks sit here too: leave the graph for
-            # the dispatch, and compile the experts for any number of rows.
+            # How many tokens arrive is data, and FSDP's hooks sit here too: leave the graph for
+            # the dispatch, and compile the experts for any number of tokens.
             moe.dispatch = torch.compiler.disable(moe.dispatch)
-            wrap_forward(moe.experts, _for_any_rows, torch.compile(moe.experts.forward))
-    block.forward = _for_each_shape(block.forward)
+            wrap_forward(moe.experts, _compiled_for_any_tokens, torch.compile(moe.experts.forward))
+    wrap_forward(block, _compiled, _for_each_shape(block.forward))
 
 
 def compile_loss(model: Decoder) -> None:
     """What is not a matmul in the final norm and the output head."""
-    model.model.norm.forward = _for_each_shape(model.model.norm.forward)  # type: ignore[method-assign]
+    wrap_forward(model.model.norm, _compiled, _for_each_shape(model.model.norm.forward))
     model.lm_head.exponentiate = _for_each_shape(model.lm_head.exponentiate)
 
 
@@ -58,7 +55,13 @@ def _for_each_shape(function: Callable) -> Callable:
     return torch.compile(function, dynamic=False)
 
 
-def _for_any_rows(compiled: Callable, eager: Callable, rows: Tensor, counts: Tensor) -> Tensor:
+def _compiled(compiled: Callable, _eager: Callable, *args: Any, **kwargs: Any) -> Any:
+    return compiled(*args, **kwargs)
+
+
+def _compiled_for_any_tokens(
+    compiled: Callable, eager: Callable, rows: Tensor, counts: Tensor
+) -> Tensor:
     if len(rows) < 2:  # sizes 0 and 1 would each get a program of their own
         return eager(rows, counts)
     torch_private.let_sizes_vary(rows, 0)

@@ -1,60 +1,117 @@
-"""Context parallelism: each rank holds a slice of every row.
+"""Context parallelism: each rank holds a slice of every sequence.
 
-Only attention needs whole rows. An all-to-all trades tokens for heads before it, and another
-trades them back. That is exact and balanced, takes any mask, and needs a head for each rank.
+Only token mixers need whole sequences. Ulysses: an all-to-all turns [B, S/cp, H, D] into
+[B, S, H/cp, D], and another turns it back. That is exact and balanced, and takes any mask.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from minitrain.batch import Batch
+from minitrain import torch_private
+from minitrain.errors import ConfigError
 from minitrain.models import Decoder
-from minitrain.nn import CausalAttention
-from minitrain.nn.attention import Mask
-from minitrain.parallel.collectives import exchange
+from minitrain.nn import MoE, TokenMixer
+from minitrain.nn.lm_head import Predictions
+from minitrain.nn.mixer import mixers_of
+from minitrain.parallel.collectives import all_gather, all_reduce, all_to_all, join
 from minitrain.parallel.mesh import Mesh
-from minitrain.parallel.wrap import wrap_forward
+from minitrain.parallel.wrap import LocalView, View, declared_dims, set_views, wrap_forward
+
+
+class HeadParallel(LocalView):
+    """Every rank holds the parameters of all heads, and uses those of its own."""
 
 
 def apply_context_parallel(model: Decoder, mesh: Mesh) -> None:
+    """Also serves TP, which likewise leaves a mixer some heads and an MoE some tokens."""
+    group = mesh.groups["cp"]
+    model.sequence_cut = dataclasses.replace(
+        model.sequence_cut, cp_rank=group.rank(), cp=group.size()
+    )
+    for name, mixer in mixers_of(model).items():
+        _cut_heads(mixer, name, mesh)
     for module in model.modules():
-        if isinstance(module, CausalAttention):
-            wrap_forward(module, _attend_to_whole_rows, mesh.groups["cp"])
+        if isinstance(module, MoE):
+            module.sum_over_sequence = partial(
+                torch_private.all_reduce, operation="sum", group=mesh.groups["sequence"]
+            )
+    if group.size() > 1 and model.lm_head is not None:
+        wrap_forward(model.lm_head, _join_sequence, group)
 
 
-def own_tokens(microbatch: Batch, mesh: Mesh) -> dict[str, Tensor]:
-    """This rank's slice of a microbatch, as the arguments of `Decoder.forward`."""
+def _cut_heads(mixer: TokenMixer, name: str, mesh: Mesh) -> None:
+    cp, tp = mesh.groups["cp"], mesh.groups["tp"]
+    if (dims := declared_dims(mixer, "head_dims")) is None:
+        for group, dim in ((cp, 1), (tp, 2)):
+            if group.size() > 1:
+                wrap_forward(mixer, _mix_whole, mixer.split_arguments, group, dim)
+        return
+    parts, own = tp.size() * cp.size(), tp.rank() * cp.size() + cp.rank()
+    views: dict[str, View] = {}
+    for path, tensor in (*mixer.named_parameters(), *mixer.named_buffers()):
+        if isinstance(heads := dims.get(path), int):
+            if tensor.shape[heads] % parts:
+                raise ConfigError(
+                    f"{name}.{path} has {tensor.shape[heads]} heads, which {parts} TP and CP ranks "
+                    "cannot share. Use lower degrees."
+                )
+            views[path] = partial(_own_heads, own, parts, heads)
+    if views:
+        set_views(mixer, HeadParallel, views)
+    if cp.size() > 1:
+        wrap_forward(mixer, _ulysses, mixer.split_arguments, cp)
 
-    def part(tensor: Tensor, axis: str) -> Tensor:
-        return tensor.chunk(mesh.groups[axis].size(), dim=1)[mesh.rank(axis)].contiguous()
 
-    ids = microbatch["input_ids"]
-    inputs = {
-        "x": part(ids, "cp"),
-        "labels": part(microbatch["labels"], "cp"),
-        "positions": part(microbatch.get("positions", torch.arange(ids.shape[1])[None]), "cp"),
-        "is_token": part(microbatch["is_token"], "row"),  # used between layers, where TP cuts too
-    }
-    if "positions" in microbatch:
-        inputs["documents"] = (microbatch["positions"] == 0).cumsum(1)
-    return inputs
+def _own_heads(own: int, parts: int, dim: int, tensor: Tensor) -> Tensor:
+    return tensor.chunk(parts, dim)[own]
 
 
-def _attend_to_whole_rows(
-    group: ProcessGroup, attend: Callable, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None
+def _ulysses(
+    split: Callable, group: ProcessGroup, forward: Callable, *args: Any, **kwargs: Any
 ) -> Tensor:
-    # With too few key-value heads to go round, each is sent to all the ranks that need it.
-    if (copies := group.size() // math.gcd(group.size(), k.shape[2])) > 1:
-        k, v = (x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))
-    q, k, v = (_trade(x, group, give=2, take=1) for x in (q, k, v))
-    return _trade(attend(q, k, v, mask), group, give=1, take=2)
+    inputs, args, kwargs = split(args, kwargs)
+    inputs = [_trade(_enough_heads(x, group.size()), group, give=2, take=1) for x in inputs]
+    return _trade(forward(*inputs, *args, **kwargs), group, give=1, take=2)
+
+
+def _enough_heads(x: Tensor, ranks: int) -> Tensor:
+    """With too few key-value heads to go round, each is sent to all the ranks that need it."""
+    if (copies := ranks // math.gcd(ranks, x.shape[2])) == 1:
+        return x
+    return x.unsqueeze(3).expand(*x.shape[:3], copies, *x.shape[3:]).flatten(2, 3)
 
 
 def _trade(x: Tensor, group: ProcessGroup, give: int, take: int) -> Tensor:
     """Cut dimension `give` over the ranks, and make dimension `take` whole."""
-    received = exchange(x.unflatten(give, (group.size(), -1)).movedim(give, 0), group)
+    received = all_to_all(x.unflatten(give, (group.size(), -1)).movedim(give, 0), group)
     return received.movedim(0, take).flatten(take, take + 1)
+
+
+def _mix_whole(
+    split: Callable, group: ProcessGroup, dim: int, forward: Callable, *args: Any, **kwargs: Any
+) -> Tensor:
+    """For a mixer whose heads may meet: all-gather its tokens (dim 1) or its heads (dim 2)."""
+    inputs, args, kwargs = split(args, kwargs)
+    whole = forward(*(all_gather(x, group, dim) for x in inputs), *args, **kwargs)
+    return whole.chunk(group.size(), dim)[group.rank()]
+
+
+def _join_sequence(group: ProcessGroup, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    """The head's results for whole sequences, so that an objective need not know of CP."""
+
+    def joined(x: Tensor) -> Tensor:
+        part = x.shape[1]
+        return join(x, group, 1, part * group.rank(), part * group.size(), same_use=True)
+
+    output = forward(*args, **kwargs)
+    if not isinstance(output, Predictions):
+        return joined(output)
+    per_token = joined(torch.stack([output.log_probs, output.logsumexp], dim=-1))
+    return Predictions(all_reduce(output.loss, group, same_use=True), *per_token.unbind(-1))

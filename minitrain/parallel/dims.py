@@ -69,7 +69,7 @@ class ParallelDims:
 
     @property
     def dp(self) -> int:
-        """The ranks that get different rows."""
+        """The ranks that get different sequences."""
         return self.replicate * self.shard
 
     @property

@@ -1,60 +1,105 @@
-"""Expert parallelism: rows travel to the ranks that hold their expert, and the replies come back.
+"""Expert parallelism: tokens travel to the ranks that hold their expert, and the replies return.
 
-EP gives each rank some of the experts, and ETP a part of each one's width. Under ETP a row goes
-to every part of its expert, and the replies are summed. Rows are always of full width.
+EP gives each rank some of the experts, and ETP a part of each one's width. Under ETP a token goes
+to every part of its expert, and the replies are summed.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from minitrain.errors import ConfigError
 from minitrain.models import Decoder
 from minitrain.nn import Experts, MoE
-from minitrain.nn.moe import run_experts, sorting, take_rows
+from minitrain.nn.declared import Dims
+from minitrain.nn.moe import sorting, take_rows
 from minitrain.parallel.anchors import tied
-from minitrain.parallel.collectives import exchange
+from minitrain.parallel.collectives import all_to_all
 from minitrain.parallel.mesh import Mesh
-from minitrain.parallel.wrap import shard_parameter
-from minitrain.shards import local
+from minitrain.parallel.wrap import (
+    LocalView,
+    declared_dims,
+    set_views,
+    shard_module,
+    wrap_forward,
+)
 
-WIDTH_DIM = {"gate_proj": 1, "up_proj": 1, "down_proj": 2}
+
+class ExpertParallel(LocalView):
+    """A rank computes on [E/ep, width/etp, D] of a weight [E, width, D]."""
+
+
+def check_experts(model: Decoder) -> None:
+    routed = {moe.experts for moe in model.modules() if isinstance(moe, MoE)}
+    for name, module in model.named_modules():
+        if isinstance(module, Experts) != (module in routed):
+            raise ConfigError(
+                f"EP and ETP cannot cut {name}. They need a minitrain.nn.MoE, or a subclass, whose "
+                "experts are a minitrain.nn.Experts."
+            )
 
 
 def apply_expert_parallel(model: Decoder, mesh: Mesh) -> None:
-    axes = tuple(axis for axis in ("ep", "etp") if getattr(mesh.dims, axis) > 1)
     for path, moe in model.named_modules():
-        if not isinstance(moe, MoE):
-            continue
-        for name, dim in WIDTH_DIM.items():
-            whole, dims = getattr(moe.experts, name), {"ep": 0, "etp": dim}
-            cut = shard_parameter(f"{path}.experts.{name}", whole, mesh.experts[axes], dims)
-            setattr(moe.experts, name, cut)
-        moe.experts.forward = partial(_run_own_experts, moe.experts)  # type: ignore[method-assign]
-        moe.dispatch = partial(_dispatch, mesh.groups["dispatch"], mesh.dims.etp)
+        if isinstance(moe, MoE):
+            _cut_experts(moe.experts, f"{path}.experts", moe.gate.n_experts, mesh)
+            moe.dispatch = partial(_dispatch, mesh.groups["dispatch"], mesh.dims.etp)
 
 
-def _run_own_experts(experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
-    return run_experts(rows, counts, *(local(getattr(experts, name)) for name in WIDTH_DIM))
+def _cut_experts(experts: Experts, name: str, count: int, mesh: Mesh) -> None:
+    ep, etp = mesh.dims.ep, mesh.dims.etp
+    dims: dict[str, Dims] = {}
+    if ep > 1:
+        own = experts.named_parameters(recurse=False)
+        dims["ep"] = {key: 0 for key, parameter in own if len(parameter) == count}
+    if etp > 1 and (by_width := declared_dims(experts, "etp_dims")) is not None:
+        dims["etp"] = by_width
+    shard_module(experts, name, ExpertParallel, mesh.experts, dims)
+    stacked = [key for key, b in experts.named_buffers(recurse=False) if b.shape[:1] == (count,)]
+    if stacked:
+        view = partial(_own_experts, mesh.rank("ep"), ep)
+        set_views(experts, ExpertParallel, dict.fromkeys(stacked, view))
+    # Experts that ETP may not cut run whole, and only one of their replies may count.
+    silent = "etp" not in dims and mesh.rank("etp") > 0
+    wrap_forward(experts, _expert_parallel, name, count // ep, silent)
+
+
+def _own_experts(rank: int, ep: int, buffer: Tensor) -> Tensor:
+    return buffer.chunk(ep)[rank]
+
+
+def _expert_parallel(
+    name: str, own: int, silent: bool, forward: Callable, rows: Tensor, counts: Tensor, *args: Any
+) -> Tensor:
+    if len(counts) != own:
+        raise ConfigError(
+            f"{name} was called for {len(counts)} experts, and this rank has {own}. Under EP, an "
+            "MoE must call self.dispatch(tokens, counts, self.experts)."
+        )
+    replies = forward(rows, counts, *args)
+    return replies * 0 if silent else replies
 
 
 def _dispatch(
-    group: ProcessGroup, etp: int, rows: Tensor, counts: Tensor, experts: Experts
+    group: ProcessGroup, etp: int, tokens: Tensor, counts: Tensor, experts: Experts
 ) -> Tensor:
     outgoing = counts.view(group.size() // etp, -1).repeat_interleave(etp, 0)  # [rank, its experts]
-    incoming = exchange(outgoing, group)  # [rank, my experts]
+    incoming = all_to_all(outgoing, group)  # [rank, my experts]
     # The layer's one wait for the device: the host must know the sizes.
     send, receive = torch.stack([outgoing.sum(1), incoming.sum(1)]).tolist()
     if etp > 1:
-        rows = torch.cat([part for part in rows.split(send[::etp]) for _ in range(etp)])
-    rows = exchange(rows, group, send, receive)
+        tokens = torch.cat([part for part in tokens.split(send[::etp]) for _ in range(etp)])
+    tokens = all_to_all(tokens, group, send, receive)
 
-    # Rows arrive sorted by sender, and the experts want them sorted by expert.
-    runs = torch.repeat_interleave(incoming.flatten(), output_size=len(rows))
+    # Tokens arrive sorted by sender, and the experts want them sorted by expert.
+    runs = torch.repeat_interleave(incoming.flatten(), output_size=len(tokens))
     order, inverse = sorting(runs % incoming.shape[1])
-    replies = experts(take_rows(rows, order, inverse), incoming.sum(0))
-    replies = exchange(take_rows(tied(replies, rows), inverse, order), group, receive, send)
+    replies = experts(take_rows(tokens, order, inverse), incoming.sum(0))
+    replies = all_to_all(take_rows(tied(replies, tokens), inverse, order), group, receive, send)
 
     if etp > 1:
         parts = replies.split([etp * size for size in send[::etp]])

@@ -16,6 +16,8 @@ from minitrain.parallel.dims import ParallelDims
 from minitrain.parallel.mesh import Mesh
 from minitrain.shards import local
 
+REDUCES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # from torch 2.13
+
 
 def experts_have_own_mesh(dims: ParallelDims) -> bool:
     """Whether experts are sharded over other ranks than the rest of their block."""
@@ -26,7 +28,7 @@ def plan_units(model: Decoder, dims: ParallelDims) -> list[nn.Module]:
     """The modules that are gathered as one, in the order of use. The root holds what is left."""
     units = [
         module
-        for block in model.model.layers.values()
+        for _, block in model.blocks()
         for module in block.modules()
         if module is block or (isinstance(module, Experts) and experts_have_own_mesh(dims))
     ]
@@ -69,6 +71,9 @@ def apply_fsdp(model: Decoder, mesh: Mesh, dtype: torch.dtype, reshard: bool) ->
         if ranks.size() > 1:  # alone, FSDP2 would spend a pass on dividing by 1
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+        # FSDP2 packs the gradients that exist, so one missing on one rank would shift the rest.
+        if REDUCES_UNUSED:
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)
         if mesh.device.type == "cpu":
             sharded.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]
             sharded.set_custom_reduce_scatter(gloo.ReduceScatter())  # type: ignore[arg-type]
@@ -87,7 +92,7 @@ def _placement(ranks: int) -> Callable[[nn.Parameter], Shard]:
 
 def _prefetch_whole_blocks(model: Decoder) -> None:
     """FSDP2 relies on the host running ahead of the GPU, which EP's wait for sizes prevents."""
-    blocks = [units_of(block) for block in model.model.layers.values()]
+    blocks = [units_of(block) for _, block in model.blocks()]
     for earlier, later in pairwise(blocks):
         earlier[0].set_modules_to_forward_prefetch(later)
         later[0].set_modules_to_backward_prefetch(earlier)
@@ -98,7 +103,8 @@ def units_of(module: nn.Module) -> list[FSDPModule]:
 
 
 def before_backward(units: list[FSDPModule], is_last: bool, pipelined: bool) -> None:
-    """Replicas meet once a step. So do a pipeline's shards, whose microbatches are many."""
+    """All-reduce over HSDP replicas only in the last microbatch. In a pipeline, whose
+    microbatches are many, the reduce-scatter waits for it too."""
     for unit in units:
         if pipelined:
             unit.set_requires_gradient_sync(is_last, recurse=False)

@@ -1,4 +1,4 @@
-"""The reductions that FSDP2 does not make: the sum over TP, and the whole model's norm."""
+"""The reductions that FSDP2 does not make: the sum over copies, and the whole model's norm."""
 
 from collections.abc import Iterable, Mapping
 
@@ -16,27 +16,32 @@ def copied_over(tensor: Tensor, mesh: Mesh) -> list[str]:
     """The axes along which ranks hold the same values of a parameter or buffer."""
     if not isinstance(tensor, DTensor):
         axes = ["replicate", "fsdp", "tp"]
-    elif {"tp", "efsdp"} & {*(tensor.device_mesh.mesh_dim_names or ())}:
-        axes = ["replicate"]
     else:
-        axes = ["replicate", "tp"]
+        own = tensor.device_mesh.mesh_dim_names or ()
+        others = ("ep", "etp") if "efsdp" in own else ("tp",)
+        axes = ["replicate", *(axis for axis in others if axis not in own)]
     return [axis for axis in axes if mesh.groups[axis].size() > 1]
 
 
 @torch.no_grad()
-def sum_over_tp(parameters: Iterable[Tensor], mesh: Mesh) -> None:
-    """A TP rank sees only its own tokens or heads, so a weight that all hold gets their sum."""
-    grads = []
-    for parameter in parameters:
-        if parameter.requires_grad and "tp" in copied_over(parameter, mesh):
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            grads.append(local(parameter.grad).view(-1))
-    if grads:
-        flat = torch.cat(grads)
-        dist.all_reduce(flat, group=mesh.groups["tp"])
-        for grad, total in zip(grads, flat.split([len(grad) for grad in grads])):
-            grad.copy_(total)
+def sum_over_copies(parameters: Iterable[Tensor], mesh: Mesh) -> None:
+    """A TP, EP or ETP rank sees only its own part of the work, so a weight that they all hold
+    gets the sum of their gradients."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    for axis in ("tp", "ep", "etp"):
+        if mesh.groups[axis].size() == 1:
+            continue
+        grads = []
+        for parameter in trained:
+            if axis in copied_over(parameter, mesh):
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                grads.append(local(parameter.grad).view(-1))
+        if grads:
+            flat = torch.cat(grads)
+            dist.all_reduce(flat, group=mesh.groups[axis])
+            for grad, total in zip(grads, flat.split([len(grad) for grad in grads])):
+                grad.copy_(total)
 
 
 @torch.no_grad()
@@ -60,7 +65,10 @@ def squared_norms(parameters: Mapping[str, Tensor], names: list[str], mesh: Mesh
 
 
 @torch.no_grad()
-def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
+def clip(parameters: Iterable[Tensor], norm: float, max_norm: float) -> None:
+    """`norm` is that of the whole model's gradient."""
+    if (factor := max_norm / (norm + 1e-6)) >= 1:
+        return
     for parameter in parameters:
         if parameter.grad is not None:
             local(parameter.grad).mul_(factor)

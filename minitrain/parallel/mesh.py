@@ -19,7 +19,7 @@ class Mesh:
 
         ranks = torch.arange(dims.world_size)
         self._add_group("cp", ranks.view(-1, dims.cp, dims.tp), dim=1)
-        self._add_group("row", ranks.view(-1, dims.cp * dims.tp), dim=1)
+        self._add_group("sequence", ranks.view(-1, dims.cp * dims.tp), dim=1)
         self._add_group("dispatch", ranks.view(-1, dims.ep * dims.etp), dim=1)
         self.dp_rank = dist.get_rank() // (dims.cp * dims.tp) % dims.dp
 

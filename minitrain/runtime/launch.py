@@ -14,8 +14,8 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
+from minitrain.cpu.tuning import usable_cores
 from minitrain.errors import ERROR_FOLDER, ConfigError
-from minitrain.runtime.device import usable_cores
 from minitrain.runtime.rendezvous import address_towards
 from minitrain.runtime.signals import on_stop_signal
 

@@ -1,36 +1,73 @@
-"""Run a global batch through this rank's part of the model, one microbatch after another."""
+"""Run a microbatch through this rank's part of the model, and turn the result into its loss."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from minitrain.batch import Batch, BatchPlan, count_rows
-from minitrain.checks.tp_plan import regions
+from minitrain.batch import Batch, BatchPlan, count_labels, count_rows
 from minitrain.checks.watchdog import Watchdog
-from minitrain.errors import DataError
+from minitrain.errors import ConfigError, DataError, listed
 from minitrain.models import Decoder
-from minitrain.models.decoder import Output, Stage
-from minitrain.nn import CausalAttention, MoE
-from minitrain.parallel import Mesh, ParallelDims, fsdp
+from minitrain.models.decoder import Stage
+from minitrain.nn import Routing
+from minitrain.nn.lm_head import Predictions
+from minitrain.parallel import Mesh, fsdp
 from minitrain.parallel.anchors import Anchors, with_side_loss
-from minitrain.parallel.context import own_tokens
-from minitrain.parallel.pipeline import Pipeline, StageRun
+from minitrain.parallel.pipeline import Pipeline
+from minitrain.training.objectives import Objective, is_next_token
 
 
 @dataclass
 class StepSums:
     """This rank's share of what a step adds up. Summed over all ranks, it is the batch's total."""
 
-    loss: Tensor
-    balance_loss: Tensor
+    terms: dict[str, Tensor] = field(default_factory=dict)
     loads: dict[int, Tensor] = field(default_factory=dict)
 
-    @classmethod
-    def empty(cls, device: torch.device) -> "StepSums":
-        return cls(*torch.zeros(2, dtype=torch.float64, device=device))
+    def add(self, name: str, value: Tensor) -> None:
+        self.terms[name] = self.terms.get(name, 0) + value.detach().double()
+
+
+@dataclass(frozen=True)
+class Goal:
+    """All that is minimised: the objective, the z-loss and the MoE balance loss."""
+
+    objective: Objective
+    z_loss_weight: float = 0.0
+    balance_weight: float = 0.0
+
+    @property
+    def terms(self) -> list[str]:
+        return [*self.objective.terms, "aux_loss", *["z_loss"] * bool(self.z_loss_weight)]
+
+    def divisors(self, batch: Batch) -> dict[str, float]:
+        """For each term, from a global batch."""
+        counts, terms = self.objective.count(batch), self.objective.terms
+        if missing := [term.per for term in terms.values() if term.per not in counts]:
+            name = type(self.objective).__name__
+            raise ConfigError(f'{name} divides by "{missing[0]}", which its count() does not give.')
+        own = {name: float(counts[term.per]) for name, term in terms.items()}
+        return own | {"aux_loss": count_rows(batch), "z_loss": count_labels(batch)}
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    real: Batch
+    filled: Batch
+    goal: Goal
+    divisors: Mapping[str, float]
+    sums: StepSums
+
+    def record(self, name: str, total: Tensor, counted: bool = True) -> Tensor:
+        """Divide a term's sum, and add it to the step's."""
+        mean = total / (self.divisors[name] or 1)
+        if counted:
+            self.sums.add(name, mean)
+        return mean
 
 
 class MicrobatchRunner:
@@ -47,64 +84,119 @@ class MicrobatchRunner:
         self.model, self.stages, self.mesh, self.plan, self.watch = model, stages, mesh, plan, watch
         self.pipeline = Pipeline(stages, mesh, dtype) if len(stages) > 1 else None
         self.units = fsdp.units_of(model)
-        self.anchors = Anchors(_modules_with_collectives(model, mesh.dims, compiled))
+        self.anchors = Anchors(model, mesh.dims, compiled)
+        self._backwards_left = 0
 
-    def forward_backward(self, batch: Batch, tally: StepSums, balance_weight: float) -> None:
-        """Sum everywhere, divide once: by the labels, and the rows, of the whole global batch."""
-        labels, rows = max(count_labels(batch), 1), count_rows(batch)
-        microbatches = self._microbatches(batch)
-        backwards_left = len(microbatches) * len(self.stages) // self.mesh.dims.pp
+    def split(
+        self, batch: Batch, goal: Goal, sums: StepSums, divisors: Mapping[str, float] | None = None
+    ) -> list[Microbatch]:
+        """This rank's microbatches. Sum everywhere, divide once: by the global batch's counts."""
+        self._check(batch)
+        plan = dataclasses.replace(self.plan, rows=count_rows(batch))
+        divisors = divisors or goal.divisors(batch)
+        self._backwards_left = plan.microbatches * len(self.stages) // self.mesh.dims.pp
+        return [
+            Microbatch(part, plan.filled(part), goal, divisors, sums)
+            for part in plan.split(batch, self.mesh.dp_rank)
+        ]
 
-        def before_backward(_grad: Tensor) -> None:
-            nonlocal backwards_left
-            backwards_left -= 1
-            fsdp.before_backward(self.units, backwards_left == 0, self.pipeline is not None)
+    def forward(
+        self, microbatch: Microbatch, stage: Stage | None = None, hidden: Tensor | None = None
+    ) -> Tensor:
+        """The loss or, for a pipeline stage before the last, its hidden states."""
+        stage = stage or self.stages[0]
+        if not torch.is_grad_enabled():
+            return self._run(microbatch, stage, hidden)[0]
+        self.anchors.start(self.mesh.device)
+        value, balance_loss = self._run(microbatch, stage, self.anchors.entering(stage, hidden))
+        value = with_side_loss(value, self.anchors.finish() + balance_loss)
+        value.register_hook(self._before_backward)
+        return value
 
-        def run(stage: Stage, number: int, hidden: Tensor | None) -> Tensor:
-            self.anchors.start(self.mesh.device)
-            value, routing = self._forward(microbatches[number], stage, hidden)
-            side_loss = self.anchors.finish()
-            for layer, (load, balance_loss) in routing.items():
-                tally.loads[layer] = tally.loads.get(layer, 0) + load
-                tally.balance_loss += balance_loss.detach() / rows
-                if balance_weight:
-                    side_loss = side_loss + balance_loss * (balance_weight / rows)
-            if stage.last:
-                value = value / labels
-                tally.loss += value.detach()
-            value = with_side_loss(value, side_loss)
-            value.register_hook(before_backward)
-            return value
-
-        with torch.enable_grad():
-            self._run_all(run, microbatches)
+    def run_pipeline(self, microbatches: list[Microbatch]) -> None:
+        """Forward and, unless gradients are off, backward, in the order of the schedule."""
+        assert self.pipeline
+        sequences, tokens = microbatches[0].filled["input_ids"].shape
+        own_tokens = tokens // self.mesh.groups["sequence"].size()
+        with self.watch.phase("pipeline"):
+            self.pipeline.run(
+                lambda stage, number, hidden: self.forward(microbatches[number], stage, hidden),
+                len(microbatches),
+                (sequences, own_tokens, self.model.config.hidden_size),
+            )
 
     @torch.inference_mode(False)  # FSDP2 keeps what it makes on first use
     @torch.no_grad()
-    def evaluate(self, batch: Batch) -> Tensor:
-        """This rank's share of the batch's summed loss. Nothing else is changed or counted."""
-        microbatches = self._microbatches(batch)
-        loss = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
-
-        def run(stage: Stage, number: int, hidden: Tensor | None) -> Tensor:
-            value, _ = self._forward(microbatches[number], stage, hidden)
-            if stage.last:
-                loss.add_(value)
-            return value
-
-        self._run_all(run, microbatches)
+    def evaluate(self, batch: Batch, goal: Goal, sums: StepSums) -> None:
+        """Add this rank's share of each term's undivided sum to `sums`."""
+        microbatches = self.split(batch, goal, sums, dict.fromkeys(goal.terms, 1))
+        if self.pipeline:
+            self.run_pipeline(microbatches)
+        else:
+            for microbatch in microbatches:
+                self.forward(microbatch)
         self.reshard()
-        return loss
 
     def reshard(self) -> None:
         """After a forward pass with no backward, some units would keep their gathered weights."""
         for unit in self.units:
             unit.reshard()
 
-    def _microbatches(self, batch: Batch) -> list[dict[str, Tensor]]:
-        self._check(batch)
-        plan = dataclasses.replace(self.plan, rows=count_rows(batch))
-        return [own_tokens(part, self.mesh) for part in plan.cut(batch, self.mesh.dp_rank)]
+    def _run(
+        self, microbatch: Microbatch, stage: Stage, hidden: Tensor | None
+    ) -> tuple[Tensor, Tensor | float]:
+        batch, goal = _to_device(microbatch.filled, self.mesh.device), microbatch.goal
+        positions = batch.get("positions")
+        with self.watch.phase("forward"):
+            value, routing = self.model(
+                batch["input_ids"] if hidden is None else hidden,
+                labels=batch["labels"],
+                positions=positions,
+                documents=None if positions is None else (positions == 0).cumsum(1),
+                is_token=batch["is_token"],
+                stage=stage,
+                batch=batch,
+                fused=is_next_token(goal.objective),
+                z_loss_weight=goal.z_loss_weight,
+            )
+            if stage.last:
+                value = self._loss(microbatch, value)
+        return value, self._balance_loss(microbatch, routing)
+
+    def _loss(self, microbatch: Microbatch, predictions: Predictions) -> Tensor:
+        goal, objective = microbatch.goal, microbatch.goal.objective
+        if not (count := count_rows(microbatch.real)):
+            return 0 * predictions.loss
+        # The TP and CP ranks of a sequence all compute its loss. One of them reports it.
+        counted = self.mesh.rank("sequence") == 0
+        real = Predictions(predictions.loss, *(x[:count] for x in predictions[1:]))
+        sums = objective.sums(real, _to_device(microbatch.real, self.mesh.device))
+        if sums.keys() != objective.terms.keys() or any(x.ndim for x in sums.values()):
+            found = listed(f"{name} of shape {list(x.shape)}" for name, x in sums.items())
+            raise ConfigError(
+                f"{type(objective).__name__}.sums() gives {found}. It must give one number for "
+                f"each of its terms: {listed(objective.terms)}."
+            )
+        weights = {name: term.weight for name, term in objective.terms.items()}
+        if goal.z_loss_weight:
+            sums = sums | {"z_loss": real.logsumexp.square().sum()}
+            weights["z_loss"] = goal.z_loss_weight
+        means = {name: microbatch.record(name, total, counted) for name, total in sums.items()}
+        if is_next_token(objective):  # the same sum, with its gradient computed already
+            return predictions.loss / (microbatch.divisors["loss"] or 1)
+        weighted = (weight * means[name] for name, weight in weights.items() if weight)
+        return sum(weighted, predictions.loss.new_zeros(())).float()
+
+    def _balance_loss(self, microbatch: Microbatch, routing: dict[int, Routing]) -> Tensor | float:
+        loads, weight = microbatch.sums.loads, microbatch.goal.balance_weight
+        for layer, report in routing.items():
+            loads[layer] = loads.get(layer, 0) + report.load
+        means = [microbatch.record("aux_loss", report.balance_loss) for report in routing.values()]
+        return weight * sum(means) if weight else 0.0
+
+    def _before_backward(self, _grad: Tensor) -> None:
+        self._backwards_left -= 1
+        fsdp.before_backward(self.units, self._backwards_left == 0, self.pipeline is not None)
 
     def _check(self, batch: Batch) -> None:
         """A loop may have edited it. Under TP, an id that no rank holds would pass in silence."""
@@ -112,41 +204,18 @@ class MicrobatchRunner:
         for id_ in (int(ids.min()), int(ids.max()), max(int(batch["labels"].max()), 0)):
             if not 0 <= id_ < vocab_size:
                 raise DataError(f"The batch has the id {id_}, but the model only {vocab_size} ids.")
-        if ids.shape[1] % (parts := self.mesh.groups["row"].size()):
-            raise DataError(f"Rows of {ids.shape[1]} cannot be cut over {parts} TP and CP ranks.")
-
-    def _forward(self, inputs: dict[str, Tensor], stage: Stage, hidden: Tensor | None) -> Output:
-        inputs = {key: _to_device(value, self.mesh.device) for key, value in inputs.items()}
-        with self.watch.phase("forward"):
-            return self.model(**inputs | ({} if hidden is None else {"x": hidden}), stage=stage)
-
-    def _run_all(self, run: StageRun, microbatches: list[dict[str, Tensor]]) -> None:
-        if self.pipeline:
-            hidden_shape = (*microbatches[0]["is_token"].shape, self.model.config.hidden_size)
-            with self.watch.phase("pipeline"):
-                self.pipeline.run(run, len(microbatches), hidden_shape)
-            return
-        for number in range(len(microbatches)):
-            loss = run(self.stages[0], number, None)
-            if torch.is_grad_enabled():
-                with self.watch.phase("backward"):
-                    loss.backward()
+        if ids.shape[1] % (parts := self.mesh.groups["sequence"].size()):
+            raise DataError(
+                f"Sequences of {ids.shape[1]} cannot be cut over {parts} TP and CP ranks."
+            )
 
 
-def count_labels(batch: Batch) -> int:
-    return int((batch["labels"] >= 0).sum())
+def _to_device(batch: Batch, device: torch.device) -> Batch:
+    def moved(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        # From pinned memory the copy is queued like a kernel, and the host runs on.
+        pinned = value.pin_memory() if device.type == "cuda" and value.is_cpu else value
+        return pinned.to(device, non_blocking=True)
 
-
-def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    # From pinned memory the copy is queued like a kernel, and the host runs on.
-    pinned = tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
-    return pinned.to(device, non_blocking=True)
-
-
-def _modules_with_collectives(model: Decoder, dims: ParallelDims, compiled: bool) -> list[Any]:
-    found: list[Any] = [*fsdp.units_of(model)[1:], model.model.embed_tokens, model.lm_head]
-    for block in () if compiled else model.model.layers.values():  # else it is one node to autograd
-        found += regions(model.spec, block).values() if dims.tp > 1 else ()
-        found += [m for m in block.modules() if isinstance(m, MoE) and dims.ep * dims.etp > 1]
-        found += [m for m in block.modules() if isinstance(m, CausalAttention) and dims.cp > 1]
-    return [module for module in found if module is not None]
+    return {key: moved(value) for key, value in batch.items()}

@@ -1,27 +1,30 @@
-"""One optimizer step: forward and backward, the reductions, and the update."""
+"""The accounts of a step: what it was given, and what all ranks must agree on before the update."""
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minitrain import rng
-from minitrain.batch import Batch
-from minitrain.checkpoint import Progress
+from minitrain.batch import Batch, count_tokens
+from minitrain.checks.edits import ModelAsBuilt
 from minitrain.checks.gradients import GradientTracker
-from minitrain.checks.non_finite import explain_non_finite
-from minitrain.config import Config
+from minitrain.checks.mixing import check_document_masks
 from minitrain.errors import ReductionError, listed
+from minitrain.models.choose import BUILT_IN
 from minitrain.models.info import ModelInfo
-from minitrain.optim import AdamW, lr_factor
 from minitrain.parallel import grads
-from minitrain.runtime.world import World
-from minitrain.training.microbatches import MicrobatchRunner, StepSums
+from minitrain.parallel.anchors import depth_of
+from minitrain.runtime.world import Channel
+from minitrain.training.microbatches import Goal, MicrobatchRunner, StepSums
+from minitrain.training.non_finite import explain_non_finite
+from minitrain.training.objectives import is_next_token
 
 logger = logging.getLogger(__name__)
+
+BATCH_KEYS = {"input_ids", "labels", "positions", "is_token", "samples"}
 
 
 @dataclass(frozen=True)
@@ -41,136 +44,98 @@ class StepResult:
     tokens: int
     skipped: bool
     stop_requested: bool
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The objective's other terms, and the z-loss, before their weights."""
 
 
-class Stepper:
-    def __init__(
-        self,
-        config: Config,
-        world: World,
-        outline: ModelInfo,
-        passes: MicrobatchRunner,
-        optimizer: AdamW,
-        progress: Progress,
-    ) -> None:
-        self.config, self.world, self.outline = config, world, outline
-        self.passes, self.optimizer, self.progress = passes, optimizer, progress
-        self.mesh, self.watch, self.routers = passes.mesh, passes.watch, passes.model.routers()
-        self.ledger = GradientTracker(passes.model)
-        self._names = list(outline.parameters)
-        self._reported_unused: set[str] = set()
-        self._begin_step()
+class StepAccounts:
+    def __init__(self, runner: MicrobatchRunner, info: ModelInfo, channel: Channel) -> None:
+        self.runner, self.info, self.channel = runner, info, channel
+        self.gradients = GradientTracker(runner.model, pipelined=runner.pipeline is not None)
+        self._as_built = ModelAsBuilt(runner.model)
+        self._names = list(info.parameters)
+        self._is_built_in = any(info.spec is spec for spec in BUILT_IN.values())
+        self._masks_checked = self._is_built_in
+        self._reported: set[str] = set()
+        self.reset(1)
 
-    def forward_backward(self, batch: Batch) -> None:
-        self.ledger.begin_backward()
-        self.watch.step = self.ledger.step
-        with self.watch.phase("forward"):
-            self.ledger.agree_on_frozen(self._names, self.world.control)
-        self._batches.append(batch)
-        draw = self.config.training.seed, self.ledger.step, len(self._batches), self.world.rank
-        with rng.seeding_torch(self.mesh.device, *draw):
-            self.passes.forward_backward(batch, self._tally, self.config.moe.aux_loss_weight)
+    def reset(self, step: int) -> None:
+        self.gradients.reset(step)
+        self.sums = StepSums()
+        self.batches: list[Batch] = []
 
-    def reduce_gradients(self) -> None:
-        self.ledger.close()
-        with self.watch.phase("gradient reduction"):
-            grads.sum_over_tp(self.ledger.parameters.values(), self.mesh)
+    def admit(self, batch: Batch, goal: Goal, optimizer: torch.optim.Optimizer) -> None:
+        """The checks before a batch's forward pass."""
+        runner, step = self.runner, self.gradients.step
+        self.gradients.begin_backward()
+        runner.watch.step = step
+        runner.reshard()
+        with runner.watch.phase("forward"):
+            edit = self._as_built.find_edit(optimizer)
+            trained = self.gradients.agree_on_trained(self._names, self.channel, edit)
+        layers = runner.model.config.num_hidden_layers
+        runner.anchors.first_trained = min((depth_of(n, layers) for n in trained), default=layers)
+        if "positions" in batch and not self._masks_checked:
+            check_document_masks(runner.model)
+            self._masks_checked = True
+        if self._is_built_in and is_next_token(goal.objective):
+            self._warn_once(
+                sorted(batch.keys() - BATCH_KEYS),
+                "The batch has the key {}, which neither this model nor the next-token loss reads.",
+            )
+        self.batches.append(batch)
 
-    def update(self, request_stop: bool = False) -> StepResult:
-        self.ledger.consume()
-        self.passes.reshard()
-        try:
-            with self.watch.phase("update"):
-                result = self._add_up(request_stop)
-                if result.skipped:
-                    self._skip_or_stop(result)
-                else:
-                    self._apply(result)
-            self.progress.step += 1
-            self.progress.tokens_seen += result.tokens
-            self.progress.skipped_in_a_row = (self.progress.skipped_in_a_row + 1) * result.skipped
-        finally:
-            self._begin_step()
-        return result
-
-    def _begin_step(self) -> None:
-        config, done = self.config, self.progress.step
-        lr = config.optimizer.lr * lr_factor(config.lr_scheduler, config.training.steps, done)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.optimizer.zero_grad()
-        self.ledger.reset(done + 1)
-        self._tally = StepSums.empty(self.mesh.device)
-        self._batches: list[Batch] = []
-
-    def _add_up(self, request_stop: bool) -> StepResult:
-        """All that the ranks must agree on, in one all-reduce and one wait for the device."""
-        ledger, tally, device = self.ledger, self._tally, self.mesh.device
-        flags = [ledger.fault is not None, request_stop]
-        flags += [flag for name in self._names for flag in ledger.status(name)]
+    def add_up(self, goal: Goal, lr: float, request_stop: bool) -> StepResult:
+        """In one all-reduce, and one wait for the device."""
+        tracker, sums, mesh = self.gradients, self.sums, self.runner.mesh
+        self.runner.reshard()
+        flags = [tracker.fault is not None, request_stop]
+        flags += [flag for name in self._names for flag in tracker.status(name)]
+        zero = torch.zeros((), dtype=torch.float64, device=mesh.device)
         shares = [
-            torch.stack([tally.loss, tally.balance_loss]),
-            torch.tensor(flags).to(device, non_blocking=True),
-            grads.squared_norms(ledger.parameters, self._names, self.mesh),
-            *(
-                tally.loads[layer] if layer in tally.loads else torch.zeros(experts, device=device)
-                for layer, experts in self.outline.experts.items()
-            ),
+            torch.stack([sums.terms.get(name, zero) for name in goal.terms]),
+            torch.tensor(flags).to(mesh.device, non_blocking=True),
+            grads.squared_norms(tracker.parameters, self._names, mesh),
+            *(sums.loads.get(layer, zero.expand(n)) for layer, n in self.info.experts.items()),
         ]
         totals = torch.cat([share.double() for share in shares])
         dist.all_reduce(totals)
-        losses, agreed, squares, *loads = totals.cpu().split([len(share) for share in shares])
+        means, agreed, squares, *loads = totals.cpu().split([len(share) for share in shares])
 
         any_fault, any_stop = agreed[:2].tolist()
         used, present, absent = agreed[2:].view(-1, 3).T.tolist()
         if partly := [name for name, *both in zip(self._names, present, absent) if all(both)]:
-            ledger.note_if_absent(partly[0])
+            tracker.note_if_absent(partly[0])
         if any_fault or partly:
-            self.world.control.raise_if_any(ledger.fault)
+            self.channel.raise_if_any(tracker.fault)
         norms = dict(zip(self._names, squares.sqrt().tolist()))
         self._drop_unused([name for name, n in zip(self._names, used) if not (n or norms[name])])
-        (loss, balance_loss), grad_norm = losses.tolist(), float(squares.sum().sqrt())
+        self._warn_once(
+            [f"model.layers.{n}" for n, load in zip(self.info.experts, loads) if not load.any()],
+            "{} reported no routing, so its experts are not balanced. A block must return the "
+            "Routing that its MoE gives.",
+        )
+        terms, grad_norm = dict(zip(goal.terms, means.tolist())), float(squares.sum().sqrt())
+        loss = terms.pop("loss")
         return StepResult(
-            step=ledger.step,
+            step=tracker.step,
             loss=loss,
-            balance_loss=balance_loss,
+            balance_loss=terms.pop("aux_loss"),
             grad_norm=grad_norm,
             grad_norms=norms,
-            loads=dict(zip(self.outline.experts, loads)),
-            lr=self.optimizer.param_groups[0]["lr"],
-            tokens=sum(map(_count_tokens, self._batches)),
+            loads=dict(zip(self.info.experts, loads)),
+            lr=lr,
+            tokens=sum(map(count_tokens, self.batches)),
             skipped=not math.isfinite(loss + grad_norm),
             stop_requested=bool(any_stop),
+            metrics=terms,
         )
 
-    def _drop_unused(self, names: list[str]) -> None:
-        """As in plain PyTorch, a parameter that nothing used is not updated, nor decayed."""
-        for name in names:
-            if name in self.ledger.parameters:
-                self.ledger.parameters[name].grad = None
-        if news := [name for name in names if name not in self._reported_unused]:
-            self._reported_unused.update(news)
-            logger.warning(
-                "No rank used %s in step %d. If that is intended, set requires_grad to False.",
-                listed(news, limit=64),
-                self.ledger.step,
-            )
-
-    def _apply(self, result: StepResult) -> None:
-        if (factor := self.config.training.max_norm / (result.grad_norm + 1e-6)) < 1:
-            grads.scale_gradients(self.ledger.parameters.values(), factor)
-        self.optimizer.step()
-        for layer, router in self.routers.items():
-            load = result.loads[layer].to(self.mesh.device, non_blocking=True)
-            router.rebalance(load, self.config.moe.bias_update_rate)
-
-    def _skip_or_stop(self, result: StepResult) -> None:
-        norms, control = result.grad_norms, self.world.control
-        error = explain_non_finite(
-            self.passes, control, self._batches, norms, result.loss, result.step
-        )
-        allowed = self.config.training.max_skipped_steps
-        if self.progress.skipped_in_a_row >= allowed:
+    def skip_or_stop(self, result: StepResult, goal: Goal, in_a_row: int, allowed: int) -> None:
+        """For a step that is not finite, after `in_a_row` others."""
+        norms, loss, step = result.grad_norms, result.loss, result.step
+        error = explain_non_finite(self.runner, goal, self.channel, self.batches, norms, loss, step)
+        if in_a_row >= allowed:
             raise ReductionError(
                 f"{error}\nNo weight was changed. That makes {allowed + 1} such step(s) in a row, "
                 f"and training.max_skipped_steps = {allowed}.",
@@ -178,6 +143,17 @@ class Stepper:
             )
         logger.warning("%s\nThe step is skipped.", error)
 
+    def _drop_unused(self, names: list[str]) -> None:
+        """As in plain PyTorch, a parameter that nothing used is not updated, nor decayed."""
+        for name in names:
+            if name in self.gradients.parameters:
+                self.gradients.parameters[name].grad = None
+        self._warn_once(
+            names,
+            f"No rank used {{}} in step {self.gradients.step}. If that is intended, freeze it.",
+        )
 
-def _count_tokens(batch: Batch) -> int:
-    return int(batch["is_token"].sum()) if "is_token" in batch else batch["input_ids"].numel()
+    def _warn_once(self, names: list[str], message: str) -> None:
+        if news := [name for name in names if name not in self._reported]:
+            self._reported.update(news)
+            logger.warning("%s", message.format(listed(news, limit=64)))

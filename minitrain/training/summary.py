@@ -1,21 +1,63 @@
 """The few lines that say what is about to run."""
 
+import logging
 from collections.abc import Sequence
+from pathlib import Path
+
+import torch
 
 from minitrain.batch import BatchPlan
+from minitrain.checkpoint import Start
 from minitrain.config import Config
+from minitrain.data import TrainingData
 from minitrain.models.decoder import Stage
 from minitrain.models.info import ModelInfo
-from minitrain.parallel import ParallelDims
+from minitrain.parallel import Mesh, ParallelDims
+from minitrain.training.setup import ShardedModel
+
+logger = logging.getLogger(__name__)
+
+
+def announce(
+    config: Config,
+    sharded: ShardedModel,
+    mesh: Mesh,
+    plan: BatchPlan,
+    dtype: torch.dtype,
+    data: TrainingData,
+    start: Start | None,
+) -> None:
+    compute = [mesh.device.type, str(dtype).removeprefix("torch.")]
+    if config.optimizer.name == "AdamW":
+        compute.append(f"{config.optimizer.state_dtype} moments")
+    else:
+        compute.append(config.optimizer.name)
+    if sharded.compiled:
+        compute.append("compiled")
+    lines = describe_layout(config, sharded.info, mesh.dims, sharded.stages, plan)
+    lines.append(("compute", ", ".join(compute)))
+    if config.objective.name != "next_token":
+        lines.append(("objective", config.objective.name))
+    lines += [("data", line) for line in data.describe()]
+    if start:
+        lines.append(
+            ("start", f"{'Weights' if start.weights_only else 'Resuming'} from {start.folder}")
+        )
+    lines.append(("output", str(Path(config.job.dump_folder).expanduser())))
+    logger.info("%s\n", as_table(lines))
 
 
 def describe_layout(
-    config: Config, outline: ModelInfo, dims: ParallelDims, stages: Sequence[Stage], plan: BatchPlan
+    config: Config, info: ModelInfo, dims: ParallelDims, stages: Sequence[Stage], plan: BatchPlan
 ) -> list[tuple[str, str]]:
     model = config.model.from_pretrained or f"{config.model.name} {config.model.flavor}"
-    size = f"{outline.n_parameters:,} parameters"
-    if outline.experts:
-        size += f", {outline.n_active_parameters:,} active per token"
+    size = f"{info.n_parameters:,} parameters"
+    if info.experts:
+        size += f", {info.n_active_parameters:,} active per token"
+    if (
+        trained := sum(p.numel() for p in info.parameters.values() if p.requires_grad)
+    ) < info.n_parameters:
+        size += f", {trained:,} trained"
     lines = [
         ("job", config.job.description),
         ("model", f"{model}: {size}"),
@@ -26,7 +68,7 @@ def describe_layout(
         lines.append(
             ("stages", f"{config.parallelism.pipeline_parallel_schedule}: {layers} layers")
         )
-    lines.append(("batch", f"{plan.describe()}; {config.training.seq_len} tokens a row"))
+    lines.append(("batch", f"{plan.describe()}; {config.training.seq_len} tokens each"))
     if config.training.global_batch_size < 0:
         lines.append(("", "training.global_batch_size is unset, so the result depends on the mesh"))
     return lines

@@ -1,37 +1,43 @@
-"""Wire the parts together, and run the loop."""
+"""The trainer: one step, the loop around it, and the calls that a script can make."""
 
 import dataclasses
 import logging
+import math
 import time
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
 
-from minitrain import checkpoint
+import torch
+
+from minitrain import rng
 from minitrain.batch import Batch, BatchPlan
-from minitrain.checkpoint.state import count_bytes
+from minitrain.checkpoint import Progress, State
+from minitrain.checkpoint.checkpointer import Checkpointer
+from minitrain.checkpoint.state import Stateful
 from minitrain.checkpoint.store import require_room
+from minitrain.checks import edits
 from minitrain.checks.replicas import find_drift
 from minitrain.checks.watchdog import Watchdog
 from minitrain.config import Config, to_toml, with_settings
-from minitrain.cpu.allocator import pool_tensors
-from minitrain.data import Loader, load_data, load_tokenizer
-from minitrain.errors import CommError, ConfigError, DataError
+from minitrain.data import Loader
+from minitrain.errors import CommError, ConfigError
 from minitrain.hf.export import Export
-from minitrain.hf.load import Pretrained
-from minitrain.models import build_model
 from minitrain.models.info import ModelInfo
-from minitrain.models.init import allocate, initialize
-from minitrain.optim import AdamW
-from minitrain.parallel import ParallelDims, parallelize
-from minitrain.parallel.compile import compiled_components, cpp_compiler
+from minitrain.optim.schedule import lr_factor, set_rates
+from minitrain.parallel import ParallelDims, grads
 from minitrain.runtime.logs import set_up_logging
 from minitrain.runtime.profiling import profiled
 from minitrain.runtime.run_folder import RunFolder
 from minitrain.runtime.signals import on_stop_signal
 from minitrain.runtime.world import World
+from minitrain.training import setup
 from minitrain.training.evaluation import validate
 from minitrain.training.metrics import Metrics
-from minitrain.training.microbatches import MicrobatchRunner
-from minitrain.training.step import Stepper, StepResult
-from minitrain.training.summary import as_table, describe_layout
+from minitrain.training.microbatches import Goal, MicrobatchRunner
+from minitrain.training.objectives import Objective, build_objective, check_objective, is_next_token
+from minitrain.training.step import StepAccounts, StepResult
+from minitrain.training.summary import announce
+from minitrain.training.writers import Writer
 
 logger = logging.getLogger(__name__)
 
@@ -45,114 +51,61 @@ class Trainer:
         self.world = World(config)
         self.dims = ParallelDims.of(config.parallelism, self.world.size)
         self._watch = Watchdog(on_gpu=self.world.device.type == "cuda")
-        self._signalled = False
+        self._signalled = self._in_train = False
         with self._watch.phase("start-up"):
             self.folder = RunFolder(config, self.world)
             try:
-                self._set_up()
+                self._set_up(config, self.world)
             except BaseException:
                 self.folder.release()
                 raise
 
-    def _set_up(self) -> None:
-        """Whatever can be wrong is found here, the cheap checks first."""
-        config, world = self.config, self.world
-        self.mesh = world.mesh(self.dims)
-        self.dtype = world.compute_dtype(config.training.mixed_precision_param)
-        self._store = checkpoint.Store(self.folder.path / config.checkpoint.folder)
-        start = checkpoint.find_start(config.checkpoint, self._store, world)
-        resumed = start.manifest if start and not start.weights_only else None
-        self.progress = dataclasses.replace(resumed.progress) if resumed else checkpoint.Progress()
+    # ---- One step
 
-        with world.control.together():
-            earlier_rows = resumed.config["training"]["global_batch_size"] if resumed else None
-            self.plan = BatchPlan.of(config, self.dims.dp, earlier_rows)
-            pretrained = self._build_model(start)
-        self._open_data(start, resumed.data if resumed else None)
-        with world.control.together():
-            self._allocate_state()
-            if pretrained:
-                pretrained.load_into(self.model)
-            elif not start:
-                initialize(self.model, config.training.seed)
-        if start:
-            checkpoint.load(start, self._state, world)
+    def train_step(self) -> StepResult:
+        self.forward_backward(self.next_batch())
+        self.reduce_gradients()
+        return self.update()
 
-        keep, flops = config.checkpoint.keep_latest_k, self.outline.flops_per_token
-        self._saver = checkpoint.Saver(self._store, world, keep, self.data.tokenizer)
-        self._stepper = Stepper(
-            config, world, self.outline, self._passes, self.optimizer, self.progress
-        )
-        self._loader = Loader(self.data, self.plan.rows, self.progress.position)
-        self._resolved = with_settings(config, {"training.global_batch_size": self.plan.rows})
-        done = self.progress.step
-        with world.control.together():
-            self.folder.begin(self._resolved, resumed.run_id if resumed else None, done)
-            self._metrics = Metrics(config, self.folder.path, world, flops, done)
-        self._set_timeout(config.comm.init_timeout_seconds)
-        self._announce(start)
+    def forward_backward(self, batch: Batch) -> None:
+        """Cut the global batch, and add up the gradients of this rank's microbatches."""
+        batch, runner, accounts = self._admit(batch), self._runner, self._accounts
+        microbatches = runner.split(batch, self._goal, accounts.sums)
+        draw = self.config.training.seed, self.progress.step + 1, len(accounts.batches)
+        with torch.enable_grad(), rng.seeding_torch(self.world.device, *draw, self.world.rank):
+            if runner.pipeline:
+                runner.run_pipeline(microbatches)
+                return
+            for microbatch in microbatches:
+                loss = runner.forward(microbatch)  # its sum over the global batch's count
+                with self._watch.phase("backward"):
+                    loss.backward()  # FSDP2 sums the gradients over data-parallel ranks
 
-    def _build_model(self, start: checkpoint.Start | None) -> Pretrained | None:
-        """On the meta device. Stored weights are checked against it before it is cut up."""
-        config, pretrained = self.config, None
-        self.model = build_model(config.model)
-        self.outline = ModelInfo.of(self.model, config.training.seq_len)
-        if start:
-            start.check_model(self.outline)
-        elif config.model.from_pretrained:
-            pretrained = Pretrained(config.model.from_pretrained, self.model)
-        self._compiled = compiled = compiled_components(config, self.outline.n_parameters)
-        stages = parallelize(self.model, self.mesh, config, self.dtype, compiled)
-        self._passes = MicrobatchRunner(
-            self.model, stages, self.mesh, self.plan, self.dtype, self._watch, "model" in compiled
-        )
-        return pretrained
+    def reduce_gradients(self) -> None:
+        """Sum whatever backward has not. Call it exactly once before `update`."""
+        self._accounts.gradients.close()
+        with self._watch.phase("gradient reduction"):
+            grads.sum_over_copies(self._accounts.gradients.parameters.values(), self.mesh)
 
-    def _open_data(self, start: checkpoint.Start | None, recorded: dict | None) -> None:
-        config, control = self.config, self.world.control
-        with control.together():
-            tokenizer, vocab_size = load_tokenizer(config), self.model.config.vocab_size
-            self.data = load_data(config, tokenizer, vocab_size, self.plan.rows, recorded)
-            if start:
-                start.check_data(self.data.record, config.checkpoint.allow_data_change)
-        first = control.from_first(self.data.record["fingerprint"])
-        with control.together():
-            if first != self.data.record["fingerprint"]:
-                rank = self.world.rank
-                raise DataError(
-                    f"Rank {rank} reads other data than rank 0. Do the hosts' files differ?"
-                )
+    def update(self) -> StepResult:
+        """Clip, step the optimizer, move the expert bias, and zero the gradients."""
+        config, parameters = self.config, self._accounts.gradients.parameters.values()
+        self._accounts.gradients.consume()
+        try:
+            with self._watch.phase("update"):
+                result = self._add_up()
+                if not result.skipped:
+                    grads.clip(parameters, result.grad_norm, config.training.max_norm)
+                    self.optimizer.step()
+                    self.model.rebalance(result.loads, config.moe.bias_update_rate)
+        finally:
+            for parameter in parameters:
+                parameter.grad = None
+            self._accounts.reset(self.progress.step + 1)
+        self._advance(result)
+        return result
 
-    def _allocate_state(self) -> None:
-        """Also checks all that the first save and the export will need."""
-        config = self.config
-        if self._compiled and self.world.device.type == "cpu":
-            pool_tensors(cpp_compiler())
-        allocate(self.model, self.world.device)
-        named, seed = self.model.named_parameters(), config.training.seed
-        self.optimizer = AdamW(named, config.optimizer, seed, "optimizer" in self._compiled)
-        self._state = checkpoint.State(self.outline, self.model, self.optimizer)
-        self._state.check()
-        self._export = Export(self.outline, config.checkpoint.export_dtype)
-        if self.world.rank == 0 and config.checkpoint.enable:
-            self._store.prepare(count_bytes(self._state.declared()))
-        if self.world.rank == 0 and self._exports:  # the weights pass through a float32 copy
-            require_room(self.folder.path, self._export.size + 4 * self.outline.n_parameters)
-
-    def _announce(self, start: checkpoint.Start | None) -> None:
-        config = self.config
-        compute = f"{self.world.device.type}, {self.dtype}, {config.optimizer.state_dtype} moments"
-        origin = start and f"{'Weights' if start.weights_only else 'Resuming'} from {start.folder}"
-        lines = [
-            *describe_layout(config, self.outline, self.dims, self._passes.stages, self.plan),
-            ("compute", compute.replace("torch.", "") + (", compiled" if self._compiled else "")),
-            *(("data", line) for line in self.data.describe()),
-            ("start", origin or ""),
-            ("output", str(self.folder.path)),
-        ]
-        logger.info("%s\n", as_table(lines))
-        if config.job.print_config:
-            logger.info("%s", to_toml(self._resolved))
+    # ---- The loop
 
     def train(self) -> None:
         """Run up to `training.steps`, or until a signal asks to stop."""
@@ -162,6 +115,7 @@ class Trainer:
                 "or set checkpoint.load_step to go back.",
                 self.progress.step,
             )
+        self._in_train = True
         try:
             with on_stop_signal(lambda _: self.request_stop()):
                 while self.progress.step < self.config.training.steps:
@@ -173,131 +127,277 @@ class Trainer:
                 elif self._exports:
                     self.export()
         except CommError:
-            self._saver.abandon()  # it needs the rank that was lost
+            self._checkpoints.saver.abandon()  # it needs the rank that was lost
             raise
         finally:
+            self._in_train = False
             self.close()
 
     def _step_and_report(self) -> StepResult:
-        config, step = self.config, self.progress.step + 1
-        with profiled(config.profiling, self.folder.path, step, self.world.rank):
-            began = time.perf_counter()
-            batch = self.next_batch()
-            fetched = time.perf_counter()
-            self.forward_backward(batch)
-            self.reduce_gradients()
-            result = self.update()
-            self._metrics.count(result, time.perf_counter() - began, fetched - began)
+        self._end_resume()
+        step = self.progress.step + 1
+        with profiled(self.config.profiling, self.folder.path, step, self.world.rank):
+            self.train_step()
+        if self.progress.step != step:
+            raise ConfigError("train_step() must call update() exactly once.")
 
+        config, result = self.config, self._result
         is_last = step == config.training.steps
         validates = config.validation.enable and (is_last or step % config.validation.freq == 0)
-        val_loss = self.validate() if validates else None
         ends = is_last or result.stop_requested
-        if step == 1 or step % config.metrics.log_freq == 0 or ends or validates or result.skipped:
-            sources = self.data.progress(self.progress.position)
+        validation = self._validation_scalars() if validates else {}
+        is_due = step == 1 or step % config.metrics.log_freq == 0
+        if is_due or ends or validates or result.skipped:
             with self._watch.phase("log"), self.world.control.together():
-                self._metrics.log(result, self.progress, val_loss, sources)
-        # After the log, so that a checkpoint's rows are on disk before it is.
+                self._write_metrics(validation)
+        elif self._metrics.own:  # perhaps on this rank alone
+            self._write_metrics({})
+        # After the log, so that a checkpoint's metrics are on disk before it is.
         if config.checkpoint.enable and (ends or step % config.checkpoint.interval == 0):
             self.save(wait=ends or config.checkpoint.async_mode == "disabled")
         return result
 
-    def train_step(self) -> StepResult:
-        self.forward_backward(self.next_batch())
-        self.reduce_gradients()
-        return self.update()
+    # ---- For scripts
 
     def next_batch(self) -> Batch:
         """The next global batch, whole and the same on every rank."""
-        return next(self._loader)
-
-    def forward_backward(self, batch: Batch) -> None:
-        """Cut the global batch, and run this rank's microbatches."""
-        self._stepper.forward_backward(batch)
-
-    def reduce_gradients(self) -> None:
-        """Sum whatever backward has not. Call it exactly once before `update`."""
-        self._stepper.reduce_gradients()
-
-    def update(self) -> StepResult:
-        """Clip, step the optimizer and the schedule, and move the expert bias."""
-        # A failed save also ends the loop, whose last save then raises the failure on all ranks.
-        result = self._stepper.update(request_stop=self._signalled or self._saver.has_failed)
-        self.progress.position = self._loader.position
-        if self._watch.timeout != (timeout := self.config.comm.train_timeout_seconds):
-            self._set_timeout(timeout)
-        every = self.config.debug.check_replicas_freq
-        if every and result.step % every == 0:
-            self.check_replicas()
-        return result
+        self._metrics.start_clock()
+        began, batch = time.perf_counter(), next(self._loader)
+        self._metrics.data_seconds += time.perf_counter() - began
+        return batch
 
     def request_stop(self) -> None:
         """Make `train` end after the current step, on all ranks. One rank's request is enough."""
         self._signalled = True
 
+    def log(self, scalars: Mapping[str, SupportsFloat] | None = None) -> None:
+        """Write the latest step's metrics and these. Within `train`, they join the step's own."""
+        self._metrics.own |= {k: float(v) for k, v in (scalars or {}).items() if k != "step"}
+        if not self._in_train:
+            self._write_metrics({})
+
+    def add_writer(self, writer: Writer) -> None:
+        """On rank 0, call `writer(step, scalars)` whenever metrics are written."""
+        self._metrics.writers.append(writer)
+
+    def add_state(self, name: str, stateful: Stateful) -> None:
+        """Save its `state_dict()` in checkpoints. In a resumed run, load it now."""
+        self._checkpoints.add(name, stateful)
+
     def validate(self) -> float:
-        """The mean loss per label of the validation data."""
+        """The objective's `loss` on the validation data."""
         if not self.config.validation.enable:
             raise ConfigError("There is nothing to validate on. Set validation.enable.")
+        batches = map(self.objective.prepare, self.data.validation_batches(self.plan.rows))
         with self._watch.phase("validation"):
-            return validate(self._passes, self.data.validation_batches(self.plan.rows))
+            self._validated = validate(self._runner, self.objective, batches)
+        return self._validated["loss"]
 
     def check_replicas(self) -> None:
         """Raise `ReductionError` on all ranks if the copies of any tensor differ."""
-        self._passes.reshard()
+        self._runner.reshard()
         with self._watch.phase("replica check"):
             drift = find_drift(self.model.tensors(), self.mesh, self.progress.step)
             self.world.control.raise_if_any(drift)
 
     def save(self, wait: bool = True) -> None:
         """Write a checkpoint. Without `wait`, return once the state has been copied."""
-        self.wait_for_save()
-        self._passes.reshard()
+        self._end_resume()
+        self._follow_schedule(self.optimizer)
+        self._check_weights()
         with self._watch.phase("checkpoint"):
-            with self.world.control.together():
-                self._state.check()
-            self.check_replicas()
-            manifest = checkpoint.Manifest(
-                progress=dataclasses.replace(self.progress),
-                run_id=self.folder.run_id,
-                mesh=dataclasses.asdict(self.dims),
-                config=dataclasses.asdict(self._resolved),
-                model=self.outline.hf_config,
-                data=self.data.record,
-                tensors=self._state.declared(),
-            )
-            self._saver.save(self._state.tensors(), manifest, background=not wait)
+            config = dataclasses.asdict(self._resolved)
+            self._checkpoints.save(self.progress, self.folder.run_id, config, wait)
 
     def wait_for_save(self) -> None:
         """Finish a save in the background, and raise its failure if it had one."""
         with self._watch.phase("checkpoint"):
-            self._saver.wait()
+            self._checkpoints.saver.wait()
 
     def export(self) -> None:
         """Write the weights to `hf/` in the dump folder."""
-        self.wait_for_save()
-        self.check_replicas()
-        out = self.folder.path / "hf"
+        self._check_weights()
+        out, state = self.folder.path / "hf", self._checkpoints.state
         with self._watch.phase("export"):
-            self._export.from_live(
-                self._state, self.world, out, self.data.tokenizer, self.folder.run_id
-            )
+            self._export.from_live(state, self.world, out, self.data.tokenizer, self.folder.run_id)
         logger.info("Exported %s", out)
 
     def close(self) -> None:
         """Finish writing, and let go of the dump folder. `train` does so itself."""
         self._loader.close()
-        self._metrics.close()
         try:
             self.wait_for_save()
+            self._metrics.close()
         finally:
             self.folder.release()
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """Assign your own, over `model.parameters()`. Its groups' rates are their peaks."""
+        return self._checkpoints.state.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self._runner.reshard()
+        self.world.control.raise_if_any(
+            edits.find_mismatch(self.model.named_parameters(), optimizer)
+        )
+        set_rates(optimizer, 1.0)  # the peak, for a scheduler that the script may add next
+        self._checkpoints.replace_optimizer(optimizer)
+
+    @property
+    def objective(self) -> Objective:
+        return self._objective
+
+    @objective.setter
+    def objective(self, objective: Objective) -> None:
+        check_objective(objective)
+        self._objective = objective
+        self._checkpoints.state.added.pop("objective", None)
+        if hasattr(objective, "state_dict"):
+            self.add_state("objective", objective)  # type: ignore[arg-type]
+
+    @property
+    def outline(self) -> ModelInfo:
+        """Another name for `info`."""
+        return self.info
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The parts were wired together at start-up, so a new one would be passed over."""
+        if name == "config" and name in vars(self):
+            edits.check_config_change(self.config, value)
+        elif name in edits.FIXED_ATTRIBUTES and vars(self).get(name, value) is not value:
+            raise ConfigError(f"trainer.{name} cannot be replaced. {edits.FIXED_ATTRIBUTES[name]}")
+        super().__setattr__(name, value)
+
+    # ---- Start-up and bookkeeping
+
+    def _set_up(self, config: Config, world: World) -> None:
+        """Whatever can be wrong is found here, the cheap checks first."""
+        self.mesh = world.mesh(self.dims)
+        self.dtype = world.compute_dtype(config.training.mixed_precision_param)
+        self._checkpoints = Checkpointer(config, self.folder.path, world, self.dims)
+        start, resumed = self._checkpoints.start, self._checkpoints.resumed
+        self.progress = dataclasses.replace(resumed.progress) if resumed else Progress()
+
+        with world.control.together():
+            earlier_size = resumed.config["training"]["global_batch_size"] if resumed else None
+            self.plan = BatchPlan.of(config, self.dims.dp, earlier_size)
+            objective = build_objective(config.objective)
+            sharded = setup.shard_model(config, self.mesh, self.dtype, start)
+        self.model, self.info, self.compiled = sharded.model, sharded.info, sharded.compiled
+        vocab_size = self.model.config.vocab_size
+        self.data = setup.open_data(config, world.control, vocab_size, self.plan.rows, start)
+        with world.control.together():
+            setup.fill_model(sharded, world.device, config.training.seed, start)
+            self._follow_schedule(optimizer := setup.make_optimizer(sharded, config))
+            self._export = Export(self.info, config.checkpoint.export_dtype)
+            if world.rank == 0 and self._exports:  # the weights pass through a float32 copy
+                require_room(self.folder.path, self._export.size + 4 * self.info.n_parameters)
+        self._checkpoints.attach(State(self.info, self.model, optimizer), self.data)
+        self.objective = objective
+
+        self._runner = MicrobatchRunner(
+            self.model,
+            sharded.stages,
+            self.mesh,
+            self.plan,
+            self.dtype,
+            self._watch,
+            "model" in self.compiled,
+        )
+        self._accounts = StepAccounts(self._runner, self.info, world.control)
+        self._accounts.reset(self.progress.step + 1)
+        self._loader = Loader(self.data, self.plan.rows, self.progress.position)
+        done, flops = self.progress.step, self.info.flops_per_token
+        with world.control.together():
+            self.folder.begin(self._resolved, resumed.run_id if resumed else None, done)
+            self._metrics = Metrics(config, self.folder.path, world, flops, done)
+        self._set_timeout(config.comm.init_timeout_seconds)
+        announce(config, sharded, self.mesh, self.plan, self.dtype, self.data, start)
+        if config.job.print_config:
+            logger.info("%s", to_toml(self._resolved))
+
+    def _admit(self, batch: Batch) -> Batch:
+        self._end_resume()
+        self._metrics.start_clock()
+        batch = self.objective.prepare(batch)
+        self._accounts.admit(batch, self._goal, self.optimizer)
+        return batch
+
+    def _add_up(self) -> StepResult:
+        self._follow_schedule(self.optimizer)  # a loop may have added a group, or set a rate
+        lr = float(self.optimizer.param_groups[0].get("lr", math.nan))
+        # A failed save also ends the loop, whose last save then raises the failure on all ranks.
+        stop = self._signalled or self._checkpoints.saver.has_failed
+        result = self._accounts.add_up(self._goal, lr, stop)
+        if result.skipped:
+            in_a_row, allowed = (
+                self.progress.skipped_in_a_row,
+                self.config.training.max_skipped_steps,
+            )
+            self._accounts.skip_or_stop(result, self._goal, in_a_row, allowed)
+        return result
+
+    def _advance(self, result: StepResult) -> None:
+        progress, self._result = self.progress, result
+        progress.step += 1
+        progress.position = self._loader.position
+        progress.tokens_seen += result.tokens
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if result.skipped else 0
+        self._accounts.reset(progress.step + 1)
+        self._follow_schedule(self.optimizer)
+        self._metrics.count(result)
+        with self._watch.phase("update"):
+            self._checkpoints.check_early()
+        if self._watch.timeout != (timeout := self.config.comm.train_timeout_seconds):
+            self._set_timeout(timeout)
+        every = self.config.debug.check_replicas_freq
+        if every and result.step % every == 0:
+            self.check_replicas()
+
+    def _follow_schedule(self, optimizer: torch.optim.Optimizer) -> None:
+        schedule, steps = self.config.lr_scheduler, self.config.training.steps
+        set_rates(optimizer, lr_factor(schedule, steps, self.progress.step))
+
+    def _end_resume(self) -> None:
+        if hasattr(self, "state_dict") and "trainer" not in self._checkpoints.state.added:
+            self.add_state("trainer", self)  # type: ignore[arg-type]  # a subclass's own state
+        self._checkpoints.end_resume()
+
+    def _check_weights(self) -> None:
+        self.wait_for_save()
+        self._runner.reshard()
+        with self._watch.phase("checkpoint"), self.world.control.together():
+            self._checkpoints.state.check()
+        self.check_replicas()
+
+    def _validation_scalars(self) -> dict[str, float]:
+        self._validated = {}
+        loss = self.validate()  # which a subclass may have overridden
+        scalars = self._validated | {"loss": loss}
+        if is_next_token(self.objective):
+            scalars["perplexity"] = math.exp(min(loss, 700))
+        return scalars
+
+    def _write_metrics(self, validation: Mapping[str, float]) -> None:
+        sources = self.data.progress(self.progress.position)
+        self._metrics.write(self.progress, self.config.training.steps, sources, validation)
+
+    def _set_timeout(self, seconds: float) -> None:
+        self._watch.timeout = seconds
+        self.world.set_timeout(self.mesh, seconds)
+
+    @property
+    def _goal(self) -> Goal:
+        config = self.config
+        return Goal(self.objective, config.objective.z_loss_weight, config.moe.aux_loss_weight)
+
+    @property
+    def _resolved(self) -> Config:
+        return with_settings(self.config, {"training.global_batch_size": self.plan.rows})
 
     @property
     def _exports(self) -> bool:
         settings = self.config.checkpoint
         return settings.last_save_in_hf or (settings.enable and settings.last_save_model_only)
-
-    def _set_timeout(self, seconds: float) -> None:
-        self._watch.timeout = seconds
-        self.world.set_timeout(self.mesh, seconds)

@@ -24,6 +24,7 @@ from tests.harness import (
     logged,
     make_trainer,
     merged,
+    merged_with_log,
     on_ranks,
     rows,
     sizes,
@@ -183,7 +184,7 @@ def test_damage_is_named_kept_and_fallen_back_from(file, tmp_path):
     settings, folder = saving(tmp_path, interval=2, steps=4), tmp_path / "run" / "checkpoint"
     expected = trained(2, settings)
     DAMAGE[file](folder / "step-4" / file)
-    found, log = on_ranks(2, logged, train, settings)[0]
+    found, log = merged_with_log(2, train, settings)
     assert f"step-4/{file}" in log and "using step-2" in log
     assert_close(found, expected, atol=0, rtol=0)
     assert names_in(settings) == ["step-2", "step-4", "step-4.damaged"]

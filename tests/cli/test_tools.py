@@ -148,7 +148,9 @@ def run(tmp_path_factory):
 def test_inspect(run, tmp_path, capsys):
     inspect.main([str(run)])
     output = capsys.readouterr().out
-    assert all(words in output for words in ("3 (18 rows", "tp=2 ep=2", "float8_e4m3fn", "matches"))
+    assert all(
+        words in output for words in ("3 (18 sequences", "tp=2 ep=2", "float8_e4m3fn", "matches")
+    )
     copy = shutil.copytree(run / "checkpoint/step-3", tmp_path / "step-3")
     (copy / "__1_0.distcp").unlink()
     with pytest.raises(CheckpointError, match=r"__1_0\.distcp is missing"):

@@ -16,8 +16,8 @@ from minitrain.models import build_model
 from minitrain.models.decoder import active_parameters, count_parameters
 from minitrain.models.info import hf_config
 from minitrain.models.init import allocate
-from minitrain.models.sample import pick, sample
 from minitrain.nn import Rope
+from minitrain.sampling import pick, sample
 from tests import reference
 from tests.reference import DEEPSEEK, LLAMA
 

@@ -19,7 +19,7 @@ def test_the_chunked_loss_is_cross_entropy(tokens, vocabulary):
     torch.manual_seed(tokens)
     head, x = lm_head.OutputHead(8, vocabulary), (5 * torch.randn(1, tokens, 8)).requires_grad_()
     labels = torch.randint(vocabulary, (1, tokens)).masked_fill(torch.rand(1, tokens) < 0.3, -100)
-    found, expected = head(x, labels), F.cross_entropy(head(x).mT, labels, reduction="sum")
+    found, expected = head(x, labels).loss, F.cross_entropy(head(x).mT, labels, reduction="sum")
     assert_close(found, expected)
     grads = [torch.autograd.grad(value / tokens, [x, head.weight]) for value in (found, expected)]
     assert_close(*grads)
@@ -29,7 +29,7 @@ def test_the_bfloat16_loss_is_within_its_rounding_of_float32():
     torch.manual_seed(0)
     head, x = lm_head.OutputHead(16, 5000).bfloat16(), torch.randn(1, 700, 16).bfloat16()
     labels, weight = torch.randint(5000, (1, 700)), head.weight.float()
-    found = head(x.requires_grad_(), labels)
+    found = head(x.requires_grad_(), labels).loss
     expected = F.cross_entropy((x.float() @ weight.T).mT, labels, reduction="sum")
     assert found.item() == pytest.approx(expected.item(), rel=1e-4)
     for ours, exact in zip(*(torch.autograd.grad(y, [x, head.weight]) for y in (found, expected))):

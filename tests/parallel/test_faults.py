@@ -20,6 +20,7 @@ from tests.harness import (
     logged,
     make_trainer,
     merged,
+    merged_with_log,
     on_ranks,
     outcomes,
     record,
@@ -168,7 +169,7 @@ def edit_batch(key, change, trainer):
     [
         ("labels", partial(torch.clamp, min=97), "id 97"),
         ("input_ids", partial(torch.clamp, max=-1), "id -1"),
-        ("input_ids", partial(torch.narrow, dim=1, start=0, length=13), "Rows of 13"),
+        ("input_ids", partial(torch.narrow, dim=1, start=0, length=13), "Sequences of 13"),
     ],
 )
 def test_an_edited_batch_is_checked(key, change, words, tmp_path):
@@ -184,13 +185,13 @@ def test_a_model_with_dropout_repeats(tmp_path):
 
 def test_an_unused_parameter_is_named_once_and_left_alone(tmp_path):
     settings = tiny(tmp_path) | plugin("SPARE")
-    result, log = on_ranks(2, logged, record, settings)[0]
+    result, log = merged_with_log(2, record, settings)
     assert log.count("model.layers.3.spare.weight") == 1
     assert not result["update/model.layers.3.spare.weight"].any()
 
 
 def test_frozen_parameters_are_fine(tmp_path):
-    result, log = on_ranks(4, logged, record, tiny(tmp_path) | plugin("FROZEN"))[0]
+    result, log = merged_with_log(4, record, tiny(tmp_path) | plugin("FROZEN"))
     assert "Warning" not in log
     assert not result["update/model.layers.0.mlp.up_proj.weight"].any()
     assert result["update/model.layers.0.mlp.gate_proj.weight"].any()
@@ -370,8 +371,8 @@ def plugin(name):
         (LLAMA, plugin("ROLE_MISSING"), ConfigError, "no role for model.layers.0.self_attn.k_proj"),
         (LLAMA, plugin("ROLE_MISSPELT"), ConfigError, "Did you mean self_attn.q_proj?"),
         (LLAMA, plugin("ROLE_UNSUMMED"), ConfigError, "cuts model.layers.0.mlp.gate_proj"),
-        (LLAMA, plugin("ROLE_UNCUT"), ConfigError, "model.layers.3.mlp fails"),
-        (LLAMA, plugin("ROLE_NO_REGION"), ConfigError, "only a part of each row"),
+        (LLAMA, plugin("ROLE_UNCUT"), ConfigError, "model.layers.0.mlp fails"),
+        (LLAMA, plugin("ROLE_NO_REGION"), ConfigError, "only a part of each sequence"),
         (LLAMA, plugin("BUFFERED"), ConfigError, "buffer model.layers.0.table"),
         (LLAMA, layout(tp=2) | sizes(num_key_value_heads=1), ConfigError, "heads.\nUse 1."),
         (LLAMA, layout(tp=4), ConfigError, "world size of 2"),

@@ -14,7 +14,6 @@ from tests.harness import (
     layout,
     make_trainer,
     on_ranks,
-    record,
     sizes,
     tiny,
     traced,
@@ -145,6 +144,6 @@ def test_accumulation_does_not_repeat_the_replica_all_reduce(tmp_path):
 
 
 def test_the_seed_matters(one_process, tmp_path):
-    (other,) = on_ranks(1, record, tiny(tmp_path) | {"training.seed": 1})
+    other = traced(1, tiny(tmp_path) | {"training.seed": 1})
     name = "start/lm_head.weight"
     assert not torch.equal(other[name], one_process["dense"][name])

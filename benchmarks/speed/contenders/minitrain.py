@@ -27,4 +27,7 @@ def build(case: Case, compiled: bool) -> Loop:
     }
     arguments = [f"--{key}={value}" for key, value in settings.items()]
     trainer = Trainer(load_config([*arguments, *case.minitrain_overrides]))
+    # A baseline from before `tune_process` tunes itself.
+    if case.device == "cpu" and (tune := getattr(getattr(minitrain, "cpu", 0), "tune_process", 0)):
+        tune(pool=compiled)
     return Loop(trainer.train_step, trainer.model)

@@ -9,13 +9,15 @@ from contextlib import suppress
 from minitrain.batch import BatchPlan
 from minitrain.checkpoint.state import count_bytes, declare_tensors
 from minitrain.cli.arguments import count, size_in_bytes
-from minitrain.cli.plan.memory import Memory, memory_of, planned_dtype
+from minitrain.cli.plan.memory import Memory, memory_of, optimizer_bytes, planned_dtype
 from minitrain.config import Config, load_config, with_settings
 from minitrain.errors import ConfigError, in_bytes
 from minitrain.models import build_model
 from minitrain.models.info import ModelInfo
+from minitrain.optim.groups import assign_groups, freeze
 from minitrain.parallel import ParallelDims
 from minitrain.parallel.pipeline import plan_stages
+from minitrain.training.objectives import build_objective
 from minitrain.training.summary import as_table, describe_layout
 
 
@@ -28,14 +30,18 @@ def main(arguments: list[str]) -> None:
     world_size = options.world_size or ParallelDims.smallest(config.parallelism).world_size
     dims = ParallelDims.of(config.parallelism, world_size)
     plan, model = BatchPlan.of(config, dims.dp), build_model(config.model)
-    outline = ModelInfo.of(model, config.training.seq_len)
+    freeze(model, config.training.freeze)
+    groups = assign_groups(model, config.optimizer.groups)
+    build_objective(config.objective)
+    info = ModelInfo.of(model, config.training.seq_len)
 
     memories = [memory_of(config, world_size, rank) for rank in range(dims.pp)]
     fullest = max(range(dims.pp), key=lambda rank: memories[rank].total)
     memory = memories[fullest]
-    saved = count_bytes(declare_tensors(outline, config.optimizer.state_dtype))
+    saved = count_bytes(declare_tensors(info, None))
+    saved += optimizer_bytes(model, groups, config.optimizer)
     lines = [
-        *describe_layout(config, outline, dims, plan_stages(model, config), plan),
+        *describe_layout(config, info, dims, plan_stages(model, config), plan),
         ("compute", str(planned_dtype(config)).removeprefix("torch.")),
         ("checkpoint", in_bytes(saved)),
     ]

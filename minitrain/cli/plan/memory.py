@@ -11,13 +11,16 @@ from torch import Tensor, nn
 
 from minitrain import torch_private
 from minitrain.batch import BatchPlan
-from minitrain.checks.tp_plan import regions
+from minitrain.checks.probe import AnyKeys
 from minitrain.config import Config
+from minitrain.config.schema import Optimizer
 from minitrain.models import Decoder, build_model
 from minitrain.models.decoder import Stage
-from minitrain.nn import Context, MoE
+from minitrain.nn import MoE
+from minitrain.nn.context import SequenceCut
 from minitrain.nn.lm_head import CHUNK_TOKENS
-from minitrain.optim import AdamW
+from minitrain.optim import MomentOptimizer
+from minitrain.optim.groups import assign_groups, build_optimizer, freeze, owners_of
 from minitrain.parallel import Mesh, ParallelDims, activation_checkpoint, fsdp, parallelize
 from minitrain.shards import cuts, local
 
@@ -44,19 +47,41 @@ def memory_of(config: Config, world_size: int, pipeline_rank: int = 0) -> Memory
     dims = ParallelDims.of(config.parallelism, world_size)
     plan, dtype = BatchPlan.of(config, dims.dp), planned_dtype(config)
     model = build_model(config.model)
+    freeze(model, config.training.freeze)
+    groups = assign_groups(model, config.optimizer.groups)
     with _as_rank(pipeline_rank * world_size // dims.pp, world_size):
         mesh = Mesh(dims, torch.device("cpu"), timedelta(minutes=1))
         stages = parallelize(model, mesh, config, dtype)
-        optimizer = AdamW(model.named_parameters(), config.optimizer)
         kept, recomputed = _kept_by_layers(model, config, dims, plan, dtype)
         by_loss, logits = _kept_by_loss(model, config, dims, plan, dtype)
         return Memory(
             weights=local_bytes(model.tensors().values()),
             gradients=local_bytes(p for p in model.parameters() if p.requires_grad),
-            optimizer=local_bytes(t for state in optimizer.state.values() for t in state.values()),
+            optimizer=optimizer_bytes(model, groups, config.optimizer),
             activations=int(kept * _microbatches_alive(plan, stages, pipeline_rank)) + by_loss,
             working=max(recomputed, logits) + _gathered(model, config, dims, dtype),
         )
+
+
+def optimizer_bytes(model: Decoder, groups: dict[str, int | None], settings: Optimizer) -> int:
+    named = dict(model.named_parameters())
+    owners = owners_of(build_optimizer(named, groups, settings))
+    declaring = {p: owner for p, owner in owners.items() if isinstance(owner, MomentOptimizer)}
+    total = local_bytes(t for p, owner in declaring.items() for t in owner.state[p].values())
+    if len(declaring) == len(owners):
+        return total
+    # Any other class shows its state only in a step, which it takes here on tiny stand-ins.
+    tiny = {k: nn.Parameter(torch.ones([3] * p.ndim), p.requires_grad) for k, p in named.items()}
+    optimizer = build_optimizer(tiny, groups, settings)
+    for stand_in in tiny.values():
+        stand_in.grad = torch.ones_like(stand_in) if stand_in.requires_grad else None
+    optimizer.step()
+    states = optimizer.state
+    for parameter, stand_in in zip(named.values(), tiny.values()):
+        for value in states.get(stand_in, {}).values():
+            if parameter not in declaring and getattr(value, "shape", None) == stand_in.shape:
+                total += value.itemsize * local(parameter).numel()
+    return total
 
 
 def planned_dtype(config: Config) -> torch.dtype:
@@ -98,17 +123,17 @@ def _kept_by_layers(
     hidden = tokens * model.config.hidden_size * dtype.itemsize
     kept, passing = hidden // dims.tp, 0
     by_kind: dict[tuple, int] = {}
-    for number, block in model.model.layers.items():
+    for number, block in model.blocks():
         kind = tuple((name, p.shape) for name, p in block.named_parameters())
         if kind not in by_kind:
-            whole = _kept_by_block(model, int(number), config, plan.most_rows, dtype)
+            whole = _kept_by_block(model, number, config, plan.most_rows, dtype)
             by_kind[kind] = whole // (dims.cp * dims.tp)
             # TP cuts everything but the gathered input of attention and feed-forward modules.
-            by_kind[kind] += len(regions(model.spec, block)) * (hidden - hidden // dims.tp)
+            by_kind[kind] += len(model.spec.tp_regions(block)) * (hidden - hidden // dims.tp)
             for moe in (module for module in block.modules() if isinstance(module, MoE)):
-                # If routing is balanced, as many rows arrive as leave, times the parts of ETP.
+                # If routing is balanced, as many tokens arrive as leave, times the parts of ETP.
                 by_kind[kind] += (dims.etp - 1) * moe.gate.top_k * hidden // dims.tp
-        if activation_checkpoint.is_fully_checkpointed(config.activation_checkpoint, int(number)):
+        if activation_checkpoint.is_fully_checkpointed(config.activation_checkpoint, number):
             kept, passing = kept + hidden // dims.tp, max(passing, by_kind[kind])
         else:
             kept += by_kind[kind]
@@ -132,10 +157,10 @@ def _kept_by_loss(
 
 
 def _kept_by_block(
-    model: Decoder, number: int, config: Config, rows: int, dtype: torch.dtype
+    model: Decoder, number: int, config: Config, sequences: int, dtype: torch.dtype
 ) -> int:
     """Run an uncut, uncompiled block, and count what is still alive after it."""
-    shape, settings = (rows, config.training.seq_len), config.activation_checkpoint
+    shape, settings = (sequences, config.training.seq_len), config.activation_checkpoint
     with torch_private.shapes_only():
         with torch.device("meta"):
             block = model.spec.block(model.config, number)
@@ -149,10 +174,9 @@ def _kept_by_block(
         if activation_checkpoint.is_per_op_checkpointing(settings):
             activation_checkpoint.checkpoint_per_op(block)
         x = torch.empty(*shape, model.config.hidden_size, dtype=dtype, requires_grad=True)
-        rope = model.config.rope_parameters.tables(
-            torch.empty(1, shape[1]), model.config.rotary_size
-        )
-        context = Context(*rope, mask=None, is_token=torch.empty(shape, dtype=torch.bool))
+        ids = torch.empty(shape, dtype=torch.int64)
+        model.sequence_cut = SequenceCut()
+        context = model.context(ids[:1], None, ids.bool(), AnyKeys(ids), dtype)
         with torch_private.AllocationLog() as log:
             _output = torch.func.functional_call(block, tensors, (x, context))
         return log.bytes_alive()

@@ -1,4 +1,5 @@
-"""Check on CPU ranks that your model, on your mesh, computes what one process computes.
+"""Check on CPU ranks that your model, objective and optimizer compute on your mesh what
+they compute on one process.
 
 Takes --config FILE and overrides, as `minitrain train` does. Exits with 1 on a mismatch.
 """
@@ -15,15 +16,18 @@ from torch import Tensor
 from minitrain.batch import BatchPlan
 from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.cli.arguments import count
-from minitrain.cli.verify.compare import TOLERANCE, gaps
-from minitrain.cli.verify.steps import gradients_folder, quiet_trainer, step
+from minitrain.cli.verify.compare import BFLOAT16_TOLERANCE, TOLERANCE, gaps
+from minitrain.cli.verify.model import check_model
+from minitrain.cli.verify.steps import extra_keys_file, quiet_trainer, record_folder, step
 from minitrain.cli.verify.trial import STEPS, design_trial, on_one_process
 from minitrain.config import Config, load_config, to_toml, with_settings
+from minitrain.models import build_model
 from minitrain.parallel import ParallelDims
 from minitrain.runtime.launch import count_from, launch
 from minitrain.shards import local
 from minitrain.training.summary import as_table, describe_layout
-from minitrain.training.trainer import Trainer
+
+MOST_SHOWN = 5
 
 
 def main(arguments: list[str]) -> None:
@@ -31,6 +35,11 @@ def main(arguments: list[str]) -> None:
         prog="minitrain verify", description=__doc__, allow_abbrev=False
     )
     parser.add_argument("--world-size", type=count, help="default: NGPU, or enough to use FSDP too")
+    parser.add_argument("--bfloat16", action="store_true", help="compute in it on the mesh")
+    parser.add_argument("--compile", action="store_true", help="compile on the mesh")
+    parser.add_argument(
+        "--extra-key", action="append", default=[], help="add a number per token to each batch"
+    )
     options, overrides = parser.parse_known_args(arguments)
     config = load_config(overrides)
     smallest = ParallelDims.smallest(config.parallelism)
@@ -41,27 +50,33 @@ def main(arguments: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         trial, notes = design_trial(config, world_size, folder)
-        trial = with_settings(trial, {"job.dump_folder": str(folder / "mesh")})
-        _run(trial, notes, folder)
+        settings: dict[str, object] = {"job.dump_folder": str(folder / "mesh")}
+        if options.bfloat16:
+            settings["training.mixed_precision_param"] = "bfloat16"
+        if options.compile:
+            settings["compile.enable"] = True
+        extra_keys_file(trial).write_text("\n".join(options.extra_key), encoding="utf-8")
+        _run(with_settings(trial, settings), notes, folder)
     print("\nVerified: the mesh computes what one process computes.")
 
 
 def _run(trial: Config, notes: list[str], folder: Path) -> None:
     dims = ParallelDims.smallest(trial.parallelism)
     plain = with_settings(on_one_process(trial), {"job.dump_folder": str(folder / "one")})
-    single = quiet_trainer(plain)
-    lines = describe_layout(trial, single.outline, dims, [], BatchPlan.of(trial, dims.dp))
-    lines.append(("inputs", "random tokens, weights from the seed, float32, on CPU ranks"))
+    single = quiet_trainer(plain, trial)
+    lines = describe_layout(trial, single.info, dims, [], BatchPlan.of(trial, dims.dp))
+    way = trial.training.mixed_precision_param + ", compiled" * bool(trial.compile.enable)
+    lines.append(("inputs", f"random tokens, weights from the seed, {way}, on CPU ranks"))
     print(as_table([*lines, ("shrunk from", "; ".join(notes))]), end="\n\n", flush=True)
+    check_model(build_model(trial.model))
 
     (folder / "trial.toml").write_text(to_toml(trial), encoding="utf-8")
     failure = launch(
         "minitrain.cli.verify", ["--config", str(folder / "trial.toml")], dims.world_size
     )
-    # Even if the mesh failed later, the gradients that it wrote may show why.
+    # Even if the mesh failed later, what it wrote may show why.
     for number in range(1, STEPS + 1):
-        if (gradients_folder(trial, number) / ".metadata").exists():
-            step(single, partial(_compare, f"step {number}", trial, number))
+        step(single, partial(_compare, f"step {number}", trial, number, failure))
     single.close()
     if failure:
         sys.exit(failure)
@@ -69,23 +84,40 @@ def _run(trial: Config, notes: list[str], folder: Path) -> None:
 
     checkpoint = Path(trial.job.dump_folder, trial.checkpoint.folder, f"step-{STEPS - 1}")
     whole = {"initial_load_path": str(checkpoint), "initial_load_model_only": False}
-    moved = Trainer(with_settings(plain, {"checkpoint": whole}))
-    step(moved, partial(_compare, "resume on one process", trial, STEPS))
+    moved = quiet_trainer(with_settings(plain, {"checkpoint": whole}), trial)
+    step(moved, partial(_compare, "resume on one process", trial, STEPS, None))
     moved.close()
 
 
-def _compare(label: str, trial: Config, number: int, gradients: dict[str, Tensor]) -> None:
-    expected = {name: local(gradient) for name, gradient in gradients.items()}
-    found = {name: torch.empty_like(gradient) for name, gradient in expected.items()}
-    read_tensors(found, gradients_folder(trial, number))
-    ranked = gaps(found, expected)
-    if not (wrong := [gap for gap in ranked if gap.error > TOLERANCE]):
-        print(f"{label}: all {len(ranked)} gradients agree, the worst to {ranked[0].error:.0e}")
+def _compare(
+    label: str, trial: Config, number: int, failure: str | None, kind: str, own: dict[str, Tensor]
+) -> None:
+    if not ((folder := record_folder(trial, kind, number)) / ".metadata").exists():
+        sys.exit(failure)
+    expected = {name: local(tensor) for name, tensor in own.items()}
+    found = {name: torch.empty_like(tensor) for name, tensor in expected.items()}
+    read_tensors(found, folder)
+    tolerance = TOLERANCE
+    if kind == "updates":  # a last bit can still tip a sign, or the rounding of a moment
+        ranked = gaps(found, expected, outliers=1e-3)
+    else:
+        ranked = gaps(found, expected)
+        if trial.training.mixed_precision_param == "bfloat16":
+            tolerance = BFLOAT16_TOLERANCE
+        # Both optimizers get the same gradients, so that neither magnifies their rounding.
+        for name, gradient in expected.items():
+            gradient.copy_(found[name])
+    if not (wrong := [gap for gap in ranked if gap.error > tolerance]):
+        print(f"{label}: all {len(ranked)} {kind} agree, the worst to {ranked[0].error:.0e}")
         return
-    print(f"{label}: {len(wrong)} of {len(ranked)} gradients differ from one process, worst first:")
-    width, dims = max(len(gap.name) for gap in wrong), ParallelDims.smallest(trial.parallelism)
-    for gap in wrong:
-        print(
-            f"  {gap.name:<{width}}  error {gap.error:.1e}  ratio {gap.ratio:.3f}  {gap.hint(dims)}"
-        )
+    print(f"{label}: {len(wrong)} of {len(ranked)} {kind} differ from one process. The worst:")
+    dims, worst = ParallelDims.smallest(trial.parallelism), wrong[:MOST_SHOWN]
+    width = max(len(gap.name) for gap in worst)
+    for gap in worst:
+        hint = gap.hint(dims) if kind == "gradients" else ""
+        print(f"  {gap.name:<{width}}  error {gap.error:.1e}  ratio {gap.ratio:.3f}  {hint}")
+    if kind == "updates":
+        print("The gradients agree, so the optimizer depends on shards. See optim.map_matrices.")
+    elif trial.objective.name != "next_token" and 2 * len(wrong) > len(ranked):
+        print("Most differ. Does the objective give sums, and not means, over its microbatch?")
     sys.exit(1)

@@ -11,41 +11,64 @@ from minitrain.batch import NO_LABEL
 from minitrain.checkpoint.dcp_io import pieces_of, write_pieces
 from minitrain.cli.verify.trial import STEPS
 from minitrain.config import Config
+from minitrain.cpu import tune_process
 from minitrain.errors import CheckpointError, listed
 from minitrain.shards import local
 from minitrain.training.trainer import Trainer
 
+Look = Callable[[str, dict[str, Tensor]], None]
+"""Gets "gradients", before clipping, and then "updates", each with its tensors by name."""
 
-def quiet_trainer(config: Config) -> Trainer:
+
+def quiet_trainer(config: Config, trial: Config) -> Trainer:
     logging.disable(logging.INFO)
-    return Trainer(config)
+    trainer = Trainer(config)
+    if trial.training.mixed_precision_param == "bfloat16":
+        # Rounding would tip near-ties between experts, which is no fault. So all are chosen.
+        for router in trainer.model.routers().values():
+            router.top_k, router.top_groups = router.n_experts, router.n_groups
+    return trainer
 
 
-def step(trainer: Trainer, look: Callable[[dict[str, Tensor]], None]) -> None:
-    """One step on a batch with uneven labels. `look` gets the gradients before clipping."""
+def step(trainer: Trainer, look: Look) -> None:
+    """One step on a batch with uneven labels."""
     batch = trainer.next_batch()
     ids = batch["input_ids"]
     batch["labels"] = batch["labels"].masked_fill(ids % 4 == 0, NO_LABEL)
     if trainer.config.data.document_masks:
         columns = torch.arange(ids.shape[1])
         batch["positions"] = columns - (columns * (ids % 8 == 0)).cummax(1).values
+    for key in extra_keys_file(trainer.config).read_text(encoding="utf-8").splitlines():
+        batch[key] = 0.5 + ids % 7 / 7
     trainer.forward_backward(batch)
     trainer.reduce_gradients()
-    parameters = trainer.model.named_parameters()
-    look({name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in parameters})
+    named = dict(trainer.model.named_parameters())
+    look(
+        "gradients",
+        {k: torch.zeros_like(p) if p.grad is None else p.grad for k, p in named.items()},
+    )
+    updates = {name: -parameter.detach() for name, parameter in named.items()}
     trainer.update()
+    for name, parameter in named.items():
+        local(updates[name]).add_(local(parameter.detach()))
+    look("updates", updates)
 
 
-def gradients_folder(config: Config, number: int) -> Path:
-    return Path(config.job.dump_folder, f"gradients-{number}")
+def extra_keys_file(config: Config) -> Path:
+    return Path(config.training.dataset).with_name("extra_keys.txt")
+
+
+def record_folder(config: Config, kind: str, number: int) -> Path:
+    return Path(config.job.dump_folder, f"{kind}-{number}")
 
 
 def run_on_mesh(config: Config) -> None:
-    trainer = quiet_trainer(config)
+    tune_process()
+    trainer = quiet_trainer(config, config)
 
-    def record(gradients: dict[str, Tensor]) -> None:
-        folder = gradients_folder(config, trainer.progress.step + 1)
-        write_pieces(pieces_of(gradients), folder, trainer.world.storage.group)
+    def record(kind: str, tensors: dict[str, Tensor]) -> None:
+        folder = record_folder(config, kind, number)
+        write_pieces(pieces_of(tensors), folder, trainer.world.storage.group)
 
     for number in range(1, STEPS + 1):
         step(trainer, record)
@@ -53,8 +76,8 @@ def run_on_mesh(config: Config) -> None:
             trainer.save()
     trainer.close()
 
-    resumed = quiet_trainer(config)
-    step(resumed, lambda _: None)
+    resumed = quiet_trainer(config, config)
+    step(resumed, lambda *_: None)
     with resumed.world.control.together():
         pairs = zip(trainer.model.tensors().items(), resumed.model.tensors().values())
         if changed := [name for (name, a), b in pairs if not torch.equal(local(a), local(b))]:

@@ -1,6 +1,7 @@
 """Scale a config down to a trial that this machine can run twice, and that still tests the same."""
 
 import dataclasses
+import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,14 @@ from minitrain.config.schema import (
     Profiling,
     Validation,
 )
-from minitrain.models import build_model
+from minitrain.models import Decoder, build_model
 from minitrain.models.choose import BUILT_IN
 from minitrain.models.decoder import count_parameters
+from minitrain.optim.groups import assign_groups, freeze
 from minitrain.parallel import ParallelDims
 from minitrain.parallel.dims import KEYS
 from minitrain.parallel.pipeline import plan_stages
+from minitrain.patterns import matches
 
 STEPS = 3
 MOST_PARAMETERS, MOST_RANKS, MOST_TOKENS_PER_RANK = 30_000_000, 8, 32
@@ -36,6 +39,8 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
     dims, model = ParallelDims.of(config.parallelism, world_size), build_model(config.model)
     plan = BatchPlan.of(config, dims.dp)
     dims.check_model(model)
+    freeze(model, config.training.freeze)
+    assign_groups(model, config.optimizer.groups)
     plan_stages(model, config)
 
     settings: dict[str, Any] = {}
@@ -54,11 +59,11 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
     settings |= {f"parallelism.{key}": getattr(dims, axis) for axis, key in KEYS.items()}
 
     seq_len = min(config.training.seq_len, MOST_TOKENS_PER_RANK * dims.cp * dims.tp)
-    rows = max(min(plan.rows, 2 * dims.dp + 1), dims.dp)  # uneven, where there is a choice
-    if (seq_len, rows) != (config.training.seq_len, plan.rows):
-        notes.append(f"{plan.rows} rows of {config.training.seq_len} tokens")
+    sequences = max(min(plan.rows, 2 * dims.dp + 1), dims.dp)  # uneven, where there is a choice
+    if (seq_len, sequences) != (config.training.seq_len, plan.rows):
+        notes.append(f"{plan.rows} sequences of {config.training.seq_len} tokens")
     tokens = np.random.default_rng(0).integers(
-        architecture.vocab_size, size=STEPS * rows * seq_len + 1
+        architecture.vocab_size, size=STEPS * sequences * seq_len + 1
     )
     np.save(folder / "tokens.npy", tokens)
 
@@ -80,25 +85,37 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
         "training.dataset": str(folder / "tokens.npy"),
         "training.steps": STEPS,
         "training.seq_len": seq_len,
-        "training.global_batch_size": rows,
+        "training.global_batch_size": sequences,
         "training.local_batch_size": min(plan.local_batch_size, 2),
         "training.mixed_precision_param": "float32",
-        # With a tiny eps, Adam would blow rounding noise in a tiny gradient up to a whole step.
-        "optimizer.eps": max(config.optimizer.eps, 1e-3),
-        # So would a high rate, where that noise tips the rounding of a low-bit moment.
-        "optimizer.lr": min(config.optimizer.lr, 1e-3),
         "lr_scheduler.warmup_steps": 0,
         "compile.enable": bool(config.compile.enable),
     }
+    if architecture.num_hidden_layers < model.config.num_hidden_layers:
+        settings |= _patterns_that_match(config, Decoder(model.spec, architecture))
     return with_settings(bare, settings), notes
 
 
+def _patterns_that_match(config: Config, model: Decoder) -> dict[str, Any]:
+    """The others name layers that the trial lacks."""
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    groups = [group for group in config.optimizer.groups if fnmatch.filter(names, group.match)]
+    frozen = [pattern for pattern in config.training.freeze if fnmatch.filter(names, pattern)]
+    if all(matches(name, frozen) for name in names):
+        frozen = []
+    return {"optimizer.groups": list(map(dataclasses.asdict, groups)), "training.freeze": frozen}
+
+
 def on_one_process(trial: Config) -> Config:
-    """The plainest way to run the trial: no mesh, one microbatch, no recomputing or compiling."""
+    """The trial at its plainest: float32, one microbatch, no mesh, recomputing or compiling."""
     plain = dataclasses.replace(
         trial,
         parallelism=Parallelism(),
         activation_checkpoint=ActivationCheckpoint(),
         compile=Compile(enable=False),
     )
-    return with_settings(plain, {"training.local_batch_size": trial.training.global_batch_size})
+    settings = {
+        "training.local_batch_size": trial.training.global_batch_size,
+        "training.mixed_precision_param": "float32",
+    }
+    return with_settings(plain, settings)

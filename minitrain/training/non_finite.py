@@ -13,11 +13,12 @@ from minitrain.errors import ReductionError, listed
 from minitrain.models.decoder import layer_of
 from minitrain.runtime.world import Channel
 from minitrain.shards import local
-from minitrain.training.microbatches import MicrobatchRunner
+from minitrain.training.microbatches import Goal, MicrobatchRunner, StepSums
 
 
 def explain_non_finite(
-    passes: MicrobatchRunner,
+    runner: MicrobatchRunner,
+    goal: Goal,
     channel: Channel,
     batches: Sequence[Batch],
     norms: dict[str, float],
@@ -25,11 +26,11 @@ def explain_non_finite(
     step: int,
 ) -> ReductionError:
     """`norms` has each gradient's, in the order of use. All ranks call this."""
-    model, names = passes.model, list(norms)
+    model, names = runner.model, list(norms)
     spoiled = [name for name in names if not math.isfinite(norms[name])]
     bad = [name for name, p in model.named_parameters() if not local(p).isfinite().all()]
     # A NaN born in forward spoils every gradient, so the gradients cannot tell where it was.
-    bad_weights, bad_outputs = zip(*channel.gather((bad, _replay(passes, batches))))
+    bad_weights, bad_outputs = zip(*channel.gather((bad, _replay(runner, goal, batches))))
     if weights := set().union(*bad_weights):
         source, where = min(weights, key=names.index), "Its own values are not finite."
     elif outputs := list(filter(None, bad_outputs)):
@@ -42,7 +43,7 @@ def explain_non_finite(
         source = (spoiled or names)[-1]
         where = "The forward pass is finite, and backward reaches this parameter first."
         if not math.isfinite(loss):
-            where = "The loss is not finite, but it was when run again, so the source is unknown."
+            where = "The loss is not finite, but every module's output is. Look at the objective."
     others = [name for name in reversed(spoiled) if name != source]
     samples = [sample for batch in batches for sample in batch.get("samples", ())]
     lines = [
@@ -54,7 +55,9 @@ def explain_non_finite(
     return ReductionError("\n".join(filter(None, lines)), source)
 
 
-def _replay(passes: MicrobatchRunner, batches: Sequence[Batch]) -> tuple[int, str] | None:
+def _replay(
+    runner: MicrobatchRunner, goal: Goal, batches: Sequence[Batch]
+) -> tuple[int, str] | None:
     """The first module with a non-finite output here: its call's number and its first parameter."""
     calls: list[tuple[str, bool]] = []
 
@@ -62,16 +65,16 @@ def _replay(passes: MicrobatchRunner, batches: Sequence[Batch]) -> tuple[int, st
         value = output[0] if isinstance(output, tuple) else output
         calls.append((name, not isinstance(value, torch.Tensor) or bool(value.isfinite().all())))
 
-    names = {parameter: name for name, parameter in passes.model.named_parameters()}
+    names = {parameter: name for name, parameter in runner.model.named_parameters()}
     hooks = [
         module.register_forward_hook(partial(inspect, names[first]))
-        for module in passes.model.modules()
+        for module in runner.model.modules()
         if (first := next(module.parameters(), None)) is not None
     ]
     try:
         with torch.compiler.set_stance("force_eager"):
             for batch in batches:
-                passes.evaluate(batch)
+                runner.evaluate(batch, goal, StepSums())
     finally:
         for hook in hooks:
             hook.remove()

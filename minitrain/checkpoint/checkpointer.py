@@ -1,0 +1,107 @@
+"""A run's checkpoints: the one that it starts from, and those that it writes."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minitrain.checkpoint import restore
+from minitrain.checkpoint.manifest import Manifest, Progress
+from minitrain.checkpoint.resume import find_start
+from minitrain.checkpoint.save import Saver
+from minitrain.checkpoint.state import ADDED, State, Stateful, count_bytes
+from minitrain.checkpoint.store import Store
+from minitrain.config import Config
+from minitrain.data import TrainingData
+from minitrain.errors import CheckpointError, listed
+from minitrain.optim import AdamW
+from minitrain.parallel import ParallelDims
+from minitrain.runtime.world import World
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpointer:
+    """Every rank makes the same calls."""
+
+    state: State
+    saver: Saver
+
+    def __init__(self, config: Config, folder: Path, world: World, dims: ParallelDims) -> None:
+        self._settings, self._world, self._dims = config.checkpoint, world, dims
+        self._store = Store(folder / config.checkpoint.folder)
+        self.start = start = find_start(config.checkpoint, self._store, world)
+        self.resumed = start.manifest if start and not start.weights_only else None
+        # A script brings its own objects after start-up, so until the first step there is
+        # state that still waits for them.
+        self._waiting = start if self.resumed else None
+        self._optimizer_assigned = self._known_to_save = False
+
+    def attach(self, state: State, data: TrainingData) -> None:
+        """Load `state`, and make sure that it can be saved."""
+        self.state, self._data = state, data
+        with self._world.control.together():
+            state.check()
+            if self._world.rank == 0 and self._settings.enable:
+                self._store.prepare(count_bytes(state.declared()))
+        if self.start:
+            restore.load(self.start, state, self._world)
+        self.saver = Saver(self._store, self._world, self._settings.keep_latest_k, data.tokenizer)
+
+    def replace_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.state = State(self.state.outline, self.state.model, optimizer, self.state.added)
+        self._optimizer_assigned, self._known_to_save = True, False
+        if start := self._waiting:
+            differences = self._world.control.gather(restore.other_optimizer(start, self.state))
+            if difference := next(filter(None, differences), None):
+                logger.warning("%s. The optimizer's state starts afresh.", difference)
+            else:
+                restore.load_optimizer(start, self.state, self._world)
+
+    def add(self, name: str, stateful: Stateful) -> None:
+        self.state.added[name], self._known_to_save = stateful, False
+        if (start := self._waiting) and ADDED + name in start.manifest.values:
+            restore.load_added(start, self.state, name, self._world)
+            restore.load_group_settings(start, self.state)  # a new scheduler has reset the rates
+
+    def end_resume(self) -> None:
+        """The run goes on, so whatever the script will bring, it has brought."""
+        if not (start := self._waiting):
+            return
+        if start.manifest.optimizer_assigned and not self._optimizer_assigned:
+            raise CheckpointError(
+                f"{start.folder} holds the state of an optimizer that a script assigned. Set "
+                "trainer.optimizer before the first step, as that script did."
+            )
+        names = (key.removeprefix(ADDED) for key in start.manifest.values if key.startswith(ADDED))
+        if unclaimed := [name for name in names if name not in self.state.added]:
+            logger.warning(
+                "%s holds the added state %s, which add_state() has not claimed before the first "
+                "step. It is not loaded, and later checkpoints will lack it.",
+                start.folder,
+                listed(unclaimed),
+            )
+        self._waiting = None
+
+    def check_early(self) -> None:
+        """State that appears only in a step should fail after that step, and not hours later."""
+        if self._settings.enable and not self._known_to_save:
+            if self.state.added or type(self.state.optimizer) is not AdamW:
+                self.state.contents(self._world.control, self._dims.pp)
+            self._known_to_save = True
+
+    def save(self, progress: Progress, run_id: str, config: dict[str, Any], wait: bool) -> None:
+        contents = self.state.contents(self._world.control, self._dims.pp)
+        manifest = Manifest(
+            progress=dataclasses.replace(progress),
+            run_id=run_id,
+            mesh=dataclasses.asdict(self._dims),
+            config=config,
+            model=self.state.outline.hf_config,
+            data=self._data.record,
+            optimizer_assigned=self._optimizer_assigned,
+            **contents._asdict(),
+        )
+        self.saver.save(self.state.tensors(), manifest, background=not wait)

@@ -1,0 +1,77 @@
+"""Find what a script has changed since start-up that could not take effect."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from minitrain.config import Config
+from minitrain.config.load import changed_keys
+from minitrain.errors import ConfigError, listed
+from minitrain.optim.groups import owners_of
+
+# The keys that are read anew in every step.
+LIVE_KEYS = (
+    "training.steps", "training.max_norm", "training.max_skipped_steps", "lr_scheduler.", "moe.",
+    "objective.z_loss_weight", "checkpoint.interval", "checkpoint.async_mode", "validation.freq",
+    "metrics.log_freq", "debug.check_replicas_freq", "profiling.", "comm.train_timeout_seconds",
+)  # fmt: skip
+
+FIXED_ATTRIBUTES = {
+    "model": "Build the model that you want through model.name, and compile with compile.enable.",
+    "data": "Override next_batch(), or give your batches to forward_backward().",
+    "progress": "Change its fields in place.",
+    **dict.fromkeys(
+        ("world", "mesh", "dims", "dtype", "plan", "folder", "info", "compiled"),
+        "It follows from the config that the Trainer is made with.",
+    ),
+}
+
+
+def check_config_change(old: Config, new: Config) -> None:
+    changed = changed_keys(dataclasses.asdict(old), dataclasses.asdict(new))
+    if fixed := [key for key in changed if not key.startswith(LIVE_KEYS)]:
+        raise ConfigError(
+            f"{listed(fixed)} cannot change in a Trainer that is set up. Make a new one."
+        )
+
+
+class ModelAsBuilt:
+    """The parameters that were sharded, and the modules that were wrapped."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._parameters = model, dict(model.named_parameters())
+        self._wrapped = {name: m for name, m in model.named_modules() if "forward" in vars(m)}
+
+    def find_edit(self, optimizer: torch.optim.Optimizer) -> ConfigError | None:
+        now = dict(self._model.named_parameters())
+        known = set(self._parameters.values())
+        edits = [name for name, parameter in now.items() if parameter not in known]
+        if not edits and self._wrapped:
+            modules = set(self._model.modules())
+            edits = [name for name, module in self._wrapped.items() if module not in modules]
+        if edits:
+            return ConfigError(
+                f"{listed(edits)} was added or replaced after start-up, so it is not sharded, "
+                "reduced, trained or saved. Build it in the block of a ModelSpec, and to start "
+                "from pretrained weights, name its parameters in model.new_parameters."
+            )
+        return find_mismatch(now.items(), optimizer)
+
+
+def find_mismatch(
+    named: Iterable[tuple[str, nn.Parameter]], optimizer: torch.optim.Optimizer
+) -> ConfigError | None:
+    names, optimized = {parameter: name for name, parameter in named}, owners_of(optimizer)
+    if strangers := [parameter for parameter in optimized if parameter not in names]:
+        return ConfigError(
+            f"The optimizer has a parameter of shape {list(strangers[0].shape)} that is not in "
+            "trainer.model, so its gradient is not reduced. Make it a part of the model."
+        )
+    if missing := [name for p, name in names.items() if p.requires_grad and p not in optimized]:
+        return ConfigError(
+            f"The optimizer lacks {listed(missing)}. Add them to it, or freeze them, as "
+            "training.freeze does."
+        )
+    return None

@@ -1,0 +1,106 @@
+"""A small stand-in for a model, with real values, on which to try what its blocks do."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minitrain import rng
+from minitrain.models import Decoder
+from minitrain.models.decoder import Stage, count_parameters
+from minitrain.models.init import allocate
+
+CPU = torch.device("cpu")
+MOST_PARAMETERS = 5_000_000
+
+
+class AnyKeys(dict):
+    """A batch that has a 1 for each token under whichever key a block asks for."""
+
+    def __init__(self, ids: Tensor) -> None:
+        super().__init__(input_ids=ids)
+
+    def __missing__(self, key: str) -> Tensor:
+        return torch.ones_like(self["input_ids"])
+
+
+def distinct_blocks(model: Decoder) -> dict[int, nn.Module]:
+    """The first block of each kind, by layer number."""
+    kinds: dict[tuple, tuple[int, nn.Module]] = {}
+    for number, block in model.blocks():
+        kind = tuple(
+            (path, type(module), *(item for item in vars(module).items() if _is_setting(item[1])))
+            for path, module in block.named_modules()
+        )
+        kinds.setdefault(kind, (number, block))
+    return dict(kinds.values())
+
+
+def _is_setting(value: Any) -> bool:
+    return isinstance(value, bool | int | str)
+
+
+@torch.no_grad()
+def randomize(model: Decoder, tokens: int) -> Tensor:
+    """Give a meta model random weights on a CPU. Returns two sequences of random ids."""
+    allocate(model, CPU)
+    with rng.seeding_torch(CPU, "probe"):
+        for parameter in model.parameters():
+            parameter.normal_(float(parameter.ndim == 1), parameter.shape[-1] ** -0.5)
+        return torch.randint(model.config.vocab_size, (2, tokens))
+
+
+class Probe:
+    """Has one block of each kind, with random weights, so that a gate at zero hides nothing."""
+
+    def __init__(self, model: Decoder) -> None:
+        config, layers = model.config, model.config.num_hidden_layers
+        whole = Decoder(model.spec, config)  # `model` may have been cut up
+        kept = distinct_blocks(whole)
+        if sum(map(count_parameters, [whole.model.embed_tokens, *kept.values()])) > MOST_PARAMETERS:
+            config = dataclasses.replace(config.shrunk(), num_hidden_layers=layers)
+            whole = Decoder(model.spec, config)
+        for number in set(range(layers)) - set(kept):
+            del whole.model.layers[str(number)]
+        self.model, self.stage = whole.eval(), Stage(list(kept), last=False)
+        self.ids = randomize(whole, tokens=12)
+
+    def changed(self, tokens: slice) -> Tensor:
+        """The ids, with others at those places."""
+        ids = self.ids.clone()
+        ids[:, tokens] = (ids[:, tokens] + 1) % self.model.config.vocab_size
+        return ids
+
+    @torch.no_grad()
+    def outputs(self, ids: Tensor, seed: int = 0, **inputs: Any) -> dict[str, Tensor]:
+        """What the embedding and each block give, by their names."""
+        found: dict[str, Tensor] = {}
+        names = ["model.embed_tokens", *(f"model.layers.{number}" for number in self.stage.layers)]
+
+        def note(name: str, output: Any) -> None:
+            found[name] = output[0] if isinstance(output, tuple) else output
+
+        hooks = [
+            self.model.get_submodule(name).register_forward_hook(
+                lambda *io, name=name: note(name, io[-1])
+            )
+            for name in names
+        ]
+        with rng.seeding_torch(CPU, seed):
+            self.model(ids, stage=self.stage, batch=AnyKeys(ids), **inputs)
+        for hook in hooks:
+            hook.remove()
+        return found
+
+
+def first_difference(one: dict[str, Tensor], other: dict[str, Tensor], tokens: slice) -> str | None:
+    """The first part whose outputs for those tokens differ by more than rounding."""
+    for name, output in one.items():
+        if not is_close(output[:, tokens], other[name][:, tokens]):
+            return name
+    return None
+
+
+def is_close(found: Tensor, expected: Tensor) -> bool:
+    return not (found - expected).norm() > 1e-4 * expected.norm()

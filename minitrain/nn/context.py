@@ -1,0 +1,61 @@
+"""What a block knows of its microbatch, beside the hidden states."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from minitrain.nn.attention import Mask
+
+
+@dataclass(frozen=True)
+class SequenceCut:
+    """Which tokens of each sequence this rank holds. Between layers, TP cuts CP's part again."""
+
+    cp_rank: int = 0
+    cp: int = 1
+    tp_rank: int = 0
+    tp: int = 1
+
+    def by_cp(self, x: Tensor) -> Tensor:
+        """[B, S, ...] to [B, S/cp, ...]."""
+        return x.chunk(self.cp, dim=1)[self.cp_rank]
+
+    def by_tp(self, x: Tensor) -> Tensor:
+        """[B, S/cp, ...] to [B, S/cp/tp, ...]."""
+        return x.chunk(self.tp, dim=1)[self.tp_rank]
+
+
+@dataclass(frozen=True)
+class Context:
+    cos: Tensor
+    """[B or 1, S/cp, 1, D/2], as is `sin`."""
+    sin: Tensor
+    mask: Mask | None
+    """For `CausalAttention`. None: each sequence is one document."""
+    is_token: Tensor
+    """[B, S/cp/tp]. False on padding and filler."""
+    positions: Tensor | None = None
+    """[B or 1, S/cp]."""
+    documents: Tensor | None = None
+    """[B, S], for a `TokenMixer`: a number that rises at each document's start."""
+    batch: Mapping[str, Any] = field(default_factory=dict)
+    """The microbatch with all its keys, as whole sequences."""
+    cut: SequenceCut = SequenceCut()
+
+    def per_token(self, key: str, x: Tensor) -> Tensor:
+        """`batch[key]`, of shape [B, S, ...], for just the tokens that `x` holds."""
+        part = self.cut.by_cp(self.batch[key])
+        return part if part.shape[1] == x.shape[1] else self.cut.by_tp(part)
+
+    # Blocks may also treat it as the named tuple (cos, sin, mask, is_token).
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.cos, self.sin, self.mask, self.is_token))
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self.cos, self.sin, self.mask, self.is_token)[index]
+
+    def _replace(self, **changes: Any) -> "Context":
+        return dataclasses.replace(self, **changes)

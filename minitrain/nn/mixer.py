@@ -1,0 +1,41 @@
+"""The one kind of module in which tokens meet: attention, a convolution or a recurrence."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from minitrain.nn.declared import Dims
+
+
+class TokenMixer(nn.Module):
+    """Context parallelism gives `forward` whole sequences, and sampling gives it a cache.
+
+    Its `inputs` and its result are [B, S, H, ...]. Other arguments, such as `context.mask` or
+    `context.documents`, reach it as they are.
+    """
+
+    inputs: ClassVar[tuple[str, ...]] = ("x",)
+    """The names of the first arguments of `forward`."""
+    head_dims: ClassVar[Dims]
+    """Declares that heads do not meet, so that a rank may get only some. Lists the dimension
+    that counts heads for each parameter or buffer that has one."""
+
+    def decode(self, cache: dict[str, Any], *inputs: Tensor) -> Tensor:
+        """Optional: `forward` for the prompt and then for one token at a time, given a dict to
+        keep things in. Without it, sampling runs `forward` on the inputs of all tokens so far."""
+        raise NotImplementedError
+
+    def split_arguments(self, args: tuple, kwargs: dict) -> tuple[list[Tensor], tuple, dict]:
+        """A call's `inputs`, then its other positional and keyword arguments."""
+        count = len(self.inputs)
+        inputs = [*args[:count], *(kwargs[name] for name in self.inputs[len(args) :])]
+        return inputs, args[count:], {k: v for k, v in kwargs.items() if k not in self.inputs}
+
+
+def mixers_of(model: nn.Module) -> dict[str, TokenMixer]:
+    """By name, without those that are only a part of another."""
+    found: dict[str, TokenMixer] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, TokenMixer) and not name.startswith(tuple(f"{n}." for n in found)):
+            found[name] = module
+    return found

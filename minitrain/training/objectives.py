@@ -1,0 +1,79 @@
+"""What is minimised. An objective gives sums, and says which count of the global batch divides
+each. Sums add up over microbatches and ranks, so the layout cannot change the result."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from minitrain.batch import Batch, count_labels, count_rows
+from minitrain.config import schema
+from minitrain.errors import ConfigError
+from minitrain.nn.lm_head import Predictions
+from minitrain.plugins import construct, import_named
+
+
+class Term(NamedTuple):
+    per: str = "labels"
+    """The key of `Objective.count` that divides its sum."""
+    weight: float = 1.0
+    """Its factor in what is minimised. At 0, it is only logged."""
+
+
+class Objective:
+    terms: Mapping[str, Term] = {"loss": Term()}
+    """Each is logged under its name. One must be `loss`."""
+
+    def prepare(self, batch: Batch) -> Batch:
+        """May add keys to a global batch, or change it, in the same way on all ranks."""
+        return batch
+
+    def count(self, batch: Batch) -> dict[str, float]:
+        """The divisors. Each must add up over the sequences of the batch."""
+        return {"labels": count_labels(batch), "sequences": count_rows(batch)}
+
+    def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
+        """Each term's sum over a microbatch. On any mesh, these are whole sequences [B, S]."""
+        raise NotImplementedError
+
+
+class NextToken(Objective):
+    """The mean cross-entropy of the labels."""
+
+    def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": -predictions.log_probs.sum()}
+
+
+BUILT_IN = {"next_token": NextToken}
+
+
+def is_next_token(objective: Objective) -> bool:
+    """Whether the head's fused loss is the same thing."""
+    methods = [getattr(method, "__func__", None) for method in (objective.sums, objective.count)]
+    return methods == [NextToken.sums, NextToken.count] and objective.terms == NextToken.terms
+
+
+def build_objective(settings: schema.Objective) -> Objective:
+    cls = BUILT_IN.get(settings.name) or import_named("objective.name", settings.name, BUILT_IN)
+    if not (isinstance(cls, type) and issubclass(cls, Objective)):
+        raise ConfigError(
+            f'objective.name = "{settings.name}" is not a subclass of minitrain.training.Objective.'
+        )
+    return construct("objective", cls, (), settings.options)
+
+
+def check_objective(objective: Objective) -> None:
+    name = type(objective).__name__
+    if not isinstance(objective, Objective):
+        raise ConfigError(f"The objective is a {name}, not a minitrain.training.Objective.")
+    if "loss" not in objective.terms:
+        raise ConfigError(f'{name}.terms has no "loss", which is what curves and validation show.')
+    if taken := {"aux_loss", "z_loss", "grad_norm", "lr", "step"} & set(objective.terms):
+        raise ConfigError(f'{name}.terms has "{min(taken)}", which the trainer logs. Rename it.')
+    for key, value in {"": objective, **vars(objective)}.items():
+        tensors = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
+            raise ConfigError(
+                f"{f'{name}.{key}'.rstrip('.')} needs a gradient, but only the model's parameters "
+                "are reduced, trained and saved. Move it into the model, or freeze it."
+            )

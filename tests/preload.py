@@ -1,0 +1,12 @@
+"""What the server that forks the ranks imports, so that no rank has to."""
+
+import gc
+
+import pytest  # noqa: F401
+import torch._dynamo
+import torch.distributed.pipelining
+import torch.utils.tensorboard  # noqa: F401
+
+import minitrain.training.trainer  # noqa: F401
+
+gc.freeze()  # or each rank's collector would walk, and so copy, all of it
