@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -84,6 +84,13 @@ class DeepSeekConfig(DecoderConfig):
                 f"from topk_group = {self.topk_group} of n_group = {self.n_group} groups of "
                 f"{group_size}. The groups must hold enough experts, and two or more each."
             )
+
+    def to_hf(self) -> dict[str, Any]:
+        # Without these, vLLM routes by softmax, and looks for a multi-token layer.
+        fixed = {
+            key: self.ONLY[key][0] for key in ("scoring_func", "topk_method", "moe_layer_freq")
+        }
+        return super().to_hf() | fixed | {"num_nextn_predict_layers": 0}
 
     def shrunk(self) -> "DeepSeekConfig":
         return dataclasses.replace(

@@ -19,6 +19,7 @@ from minitrain.models.init import allocate
 from minitrain.nn import Rope
 from minitrain.sampling import pick, sample
 from tests import reference
+from tests.harness import layout, sizes, tiny, traced
 from tests.reference import DEEPSEEK, LLAMA
 
 IDS = torch.randint(97, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -41,10 +42,10 @@ MODELS = {
 }
 
 
-def load(folder):
+def load(folder, **overrides):
     is_qwen = "qwen3" in (folder / "config.json").read_text()
     name = "examples.qwen3:SPEC" if is_qwen else "llama3"
-    model = build_model(Model(name, from_pretrained=str(folder)))
+    model = build_model(Model(name, overrides=overrides, from_pretrained=str(folder)))
     pretrained = Pretrained(str(folder), model)
     allocate(model, torch.device("cpu"))
     pretrained.load_into(model)
@@ -66,6 +67,36 @@ def test_in_and_out_give_the_logits_of_transformers(table, tmp_path):
     write_safetensors(model.spec, model.tensors(), out / SINGLE_FILE)
     (out / "config.json").write_text(json.dumps(hf_config(model)))
     assert torch.equal(reference.load(out)(IDS).logits, net(IDS).logits)
+
+
+@pytest.mark.parametrize("stored_as", ["model.embed_tokens.weight", "lm_head.weight"])
+@pytest.mark.parametrize("stays_tied", [True, False])
+def test_a_tied_weight_under_either_name(stored_as, stays_tied, tmp_path):
+    net = reference.save_random_model(tmp_path, LLAMA | {"tie_word_embeddings": True})
+    tensors = load_file(tmp_path / SINGLE_FILE)
+    tensors[stored_as] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, tmp_path / SINGLE_FILE)
+    model = load(tmp_path, tie_word_embeddings=stays_tied)
+    assert_close(model(IDS).value, net(IDS).logits, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_grown_vocabulary_keeps_the_old_ids_on_any_mesh(tied, tmp_path):
+    net = reference.save_random_model(tmp_path / "in", LLAMA | {"tie_word_embeddings": tied})
+    settings = tiny(tmp_path, {"model.from_pretrained": str(tmp_path / "in")})
+    found = traced(4, settings | sizes(vocab_size=150) | layout(tp=2) | {"training.steps": 1})
+    for name, old in net.named_parameters():
+        if len(old) == 97:
+            assert torch.equal(found[f"start/{name}"][:97], old)
+            assert_close(found[f"start/{name}"][97:], old.mean(0).expand(53, -1))
+    with pytest.raises(ConfigError, match=r"has shape \[97, 32\], not \[90, 32\]"):
+        load(tmp_path / "in", vocab_size=90)
+
+
+def test_deepseeks_config_says_how_it_routes_and_that_it_has_no_multi_token_layer():
+    table = hf_config(build_model(Model("deepseek_v3")))
+    assert (table["scoring_func"], table["topk_method"]) == ("sigmoid", "noaux_tc")
+    assert table["num_nextn_predict_layers"] == 0
 
 
 def test_the_old_spelling_of_rope(tmp_path):
