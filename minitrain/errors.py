@@ -44,8 +44,8 @@ def listed(items: Iterable[object], last: str = "and", limit: int = 8) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
+    """A sentence that offers the nearest of `known`, if that is a near miss."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
     return f"Did you mean {nearest[0]}?" if nearest else ""
 
 

@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
-from minitrain import Trainer
+from minitrain import MinitrainError, Trainer
 from minitrain.config import from_settings
 from minitrain.cpu import tune_process
 from minitrain.parallel.dims import KEYS
@@ -75,6 +76,18 @@ def tiny(folder, model=LLAMA, run="run"):
     }
 
 
+def from_folder(folder, run="run"):
+    """`tiny`, on the weights in `folder`/start, as `reference.train` trains them."""
+    settings = tiny(folder, {"model.from_pretrained": str(folder / "start")}, run)
+    return settings | {"data.shuffle": False, "moe.aux_loss_weight": 0}
+
+
+def assert_same_updates(found, net, start, tolerance=1e-3):
+    """`found` holds trained weights under the names that `net` has for them."""
+    for name, tensor in net.state_dict().items():
+        assert (found[name] - tensor).norm() <= tolerance * (tensor - start[name]).norm(), name
+
+
 def make_trainer(settings):
     return Trainer(from_settings(settings))
 
@@ -92,7 +105,10 @@ class Died(Exception):
 def outcomes(ranks, function, *arguments, timeout=300):
     """What `function` returns or raises on each rank, or `Died`."""
     environment = os.environ | {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
-    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    # As under torchrun, the store outlives every rank.
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, str(rank)) for rank in range(ranks)]
         job = (environment, os.getcwd(), function, arguments)
@@ -188,6 +204,7 @@ def record(settings, edit=None):
             trace[f"step {step}/{key}"] = piece(torch.tensor(float(getattr(result, key))))
         trace |= {f"step {step}/{k}": piece(torch.tensor(v)) for k, v in result.metrics.items()}
         trace |= {f"step {step}/load {layer}": piece(load) for layer, load in result.loads.items()}
+    trainer.close()
     for name, tensor in trainer.model.tensors().items():
         start = trace[f"start/{name}"]
         trace[f"update/{name}"] = start._replace(values=piece(tensor).values - start.values)
@@ -214,6 +231,31 @@ def merged_with_log(ranks, function, *arguments):
     """Also what rank 0 printed."""
     results, logs = zip(*on_ranks(ranks, logged, function, *arguments))
     return merged(results), logs[0]
+
+
+def each(function, cases):
+    return {name: function(*arguments) for name, arguments in cases.items()}
+
+
+def run_cases(ranks, function, cases):
+    """The merged result of each case, from one start of the ranks."""
+    results = on_ranks(ranks, each, function, cases)
+    return {name: merged([result[name] for result in results]) for name in cases}
+
+
+def message_of(function, *arguments):
+    try:
+        function(*arguments)
+    except MinitrainError as error:
+        return f"{type(error).__name__}: {error}"
+    return "nothing was raised"
+
+
+def messages(ranks, cases):
+    """What each case, a function and its arguments, raises. All ranks must raise the same."""
+    first, *others = on_ranks(ranks, each, message_of, cases)
+    assert all(other == first for other in others), (first, others)
+    return first
 
 
 def traced(ranks, settings, edit=None):

@@ -32,19 +32,27 @@ def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def train(net, tokens_path, steps=3, rows=6, seq_len=16):
+def adamw(groups):
+    return torch.optim.AdamW(groups, lr=1e-2, betas=(0.9, 0.95), eps=1e-2, weight_decay=0.1)
+
+
+def cross_entropy(logits, labels):
+    return F.cross_entropy(logits.mT, labels)
+
+
+def train(net, tokens_path, steps=3, rows=6, seq_len=16, loss_of=cross_entropy, optimizer=adamw):
     """The plain loop that matches `harness.tiny` without shuffling. Returns loss and norm."""
     samples = torch.from_numpy(np.load(tokens_path)).unfold(0, seq_len + 1, seq_len)
     matrices = [p for p in net.parameters() if p.ndim > 1]
     vectors = [p for p in net.parameters() if p.ndim == 1]
     groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
-    optimizer = torch.optim.AdamW(groups, lr=1e-2, betas=(0.9, 0.95), eps=1e-2, weight_decay=0.1)
+    optimizer = optimizer(groups)
     chosen, curve = {}, []
     for router in (m for m in net.modules() if hasattr(m, "e_score_correction_bias")):
         router.register_forward_hook(lambda module, _, out: chosen.update({module: out[-1]}))
     for batch in samples.split(rows)[:steps]:
-        optimizer.zero_grad()
-        loss = F.cross_entropy(net(batch[:, :-1]).logits.mT, batch[:, 1:])
+        net.zero_grad()
+        loss = loss_of(net(batch[:, :-1]).logits, batch[:, 1:])
         loss.backward()
         curve.append([loss.item(), torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0).item()])
         optimizer.step()
