@@ -6,6 +6,11 @@ from collections.abc import Iterable
 # Names a folder in which ranks leave their errors, for the launcher to show each just once.
 ERROR_FOLDER = "MINITRAIN_ERROR_FOLDER"
 
+NEAR = 0.72  # how alike two names must be for one to pass as a slip for the other
+SEE_PLAN = (
+    "`minitrain plan --device-memory SIZE`, with this config, shows what would save the most."
+)
+
 
 class MinitrainError(Exception):
     """A failure whose message names the cause and the way out."""
@@ -43,10 +48,10 @@ def listed(items: Iterable[object], last: str = "and", limit: int = 8) -> str:
     return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest of `known`, if that is a near miss."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
-    return f"Did you mean {nearest[0]}?" if nearest else ""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=NEAR)
+    return f"Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
 def in_bytes(count: float) -> str:

@@ -31,7 +31,8 @@ def staged(target: Path) -> Iterator[Path]:
     partial = partial_path(target)
     _remove(partial)
     try:
-        yield partial
+        with naming(target):
+            yield partial
         partial.replace(target)
     finally:
         _remove(partial)
@@ -42,3 +43,13 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The error of a write, unlike that of `open`, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise

@@ -6,12 +6,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from minitrain.config import Config, load_config
 from minitrain.config.help import describe_keys
 from minitrain.errors import ERROR_FOLDER, MinitrainError
-from minitrain.runtime.signals import STOP_SIGNALS
+from minitrain.runtime.signals import stop_signals
 
 USAGE = """\
 usage: minitrain train --config FILE [--section.key VALUE ...]
@@ -50,7 +51,7 @@ def _train(config: Config) -> None:
     if trainer.world.device.type == "cpu":
         tune_process(pool=bool(trainer.compiled))
     # For good: a signal that comes as the job ends must not turn its success into a failure.
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, lambda *_: trainer.request_stop())
     trainer.train()
 
@@ -66,17 +67,19 @@ def run_rank(job: Callable[[Config], None], arguments: list[str]) -> None:
         _report(f"{type(error).__name__}: {error}\n")
     except Exception:
         sys.excepthook(*sys.exc_info())
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     # An orderly exit would wait for process groups whose other ends may be gone.
     os._exit(1)
 
 
 def _report(message: str) -> None:
     if folder := os.environ.get(ERROR_FOLDER):
-        Path(folder, f"{time.time_ns()}-{os.getpid()}").write_text(message, encoding="utf-8")
-    else:
-        sys.stderr.write(message)
+        with suppress(OSError):  # the message may be that the disk is full
+            Path(folder, f"{time.time_ns()}-{os.getpid()}").write_text(message, encoding="utf-8")
+            return
+    sys.stderr.write(message)
 
 
 def _follow_launcher() -> None:

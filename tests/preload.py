@@ -4,8 +4,7 @@ import gc
 
 import pytest  # noqa: F401
 import torch._dynamo
-import torch.distributed.pipelining
-import torch.utils.tensorboard  # noqa: F401
+import torch.distributed.pipelining  # noqa: F401
 
 import minitrain.training.trainer  # noqa: F401
 

@@ -1,4 +1,4 @@
-"""Know which step and phase this rank is in, so that a lost peer can be reported in those terms."""
+"""Know this rank's step and phase, and put a lost peer or a failed allocation in words."""
 
 import logging
 import re
@@ -8,13 +8,19 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 import torch.distributed as dist
 
-from minitrain.errors import CommError
+from minitrain.errors import SEE_PLAN, CommError, MinitrainError
 
 logger = logging.getLogger(__name__)
 
 _GLOO_FAILURE = re.compile("gloo/transport|pair closure")
+_CPU_ALLOCATION_FAILURE = re.compile("DefaultCPUAllocator|bad_alloc|Cannot allocate memory")
+
+
+class OutOfMemory(MinitrainError, torch.OutOfMemoryError):
+    """On a CPU or a GPU."""
 
 
 class Watchdog:
@@ -31,8 +37,14 @@ class Watchdog:
         outer, self._phase = self._phase, (name, time.monotonic())
         try:
             yield
+        except MinitrainError:
+            raise
         except Exception as error:
-            if (cause := _lost_peer(error)) is None:
+            if ours := [cause for cause in _causes(error) if isinstance(cause, MinitrainError)]:
+                raise ours[0] from ours[0].__cause__
+            if any(map(_is_allocation_failure, _causes(error))):
+                raise OutOfMemory(f"Memory ran out. {SEE_PLAN}") from error
+            if (cause := next(filter(_is_lost_peer, _causes(error)), None)) is None:
                 raise
             stalled = any(words in str(cause).lower() for words in ("timed out", "timeout"))
             what = (
@@ -53,14 +65,21 @@ class Watchdog:
         return phase[0] if phase and time.monotonic() - phase[1] > 0.9 * self.timeout else None
 
 
-def _lost_peer(error: BaseException | None) -> BaseException | None:
-    """The backend's own error, which pipelining and others wrap. gloo's has no class of its own."""
-    while error is not None and not isinstance(error, CommError):
-        from_gloo = isinstance(error, RuntimeError) and bool(_GLOO_FAILURE.search(str(error)))
-        if from_gloo or isinstance(error, dist.DistError):
-            return error
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Pipelining and others wrap the first error."""
+    while error is not None:
+        yield error
         error = error.__cause__
-    return None
+
+
+def _is_lost_peer(error: BaseException) -> bool:
+    from_gloo = isinstance(error, RuntimeError) and bool(_GLOO_FAILURE.search(str(error)))
+    return from_gloo or isinstance(error, dist.DistError)
+
+
+def _is_allocation_failure(error: BaseException) -> bool:
+    on_cpu = isinstance(error, RuntimeError) and bool(_CPU_ALLOCATION_FAILURE.search(str(error)))
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _warn_of_stalls(reference: "weakref.ref[Watchdog]") -> None:

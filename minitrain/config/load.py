@@ -1,6 +1,7 @@
 """Read a config from a TOML file and command-line overrides, and write it back."""
 
 import dataclasses
+import difflib
 import json
 import os
 import sys
@@ -14,8 +15,16 @@ import tomli_w
 from minitrain.config import torchtitan
 from minitrain.config.checks import check_across_keys
 from minitrain.config.schema import Config
-from minitrain.config.values import Word, build, convert, key_types
-from minitrain.errors import ConfigError, did_you_mean, listed
+from minitrain.config.values import (
+    MOST_NESTING,
+    Word,
+    build,
+    convert,
+    key_types,
+    nesting_limit,
+    shallow,
+)
+from minitrain.errors import NEAR, ConfigError, listed
 
 KEYS = {
     f"{section}.{key}": kind
@@ -40,8 +49,10 @@ def from_settings(settings: Mapping[str, Any]) -> Config:
     tables: dict[str, Any] = {}
     for key, value in torchtitan.drop_lacking(dict(_flatten(settings))).items():
         if key not in KEYS and not key.startswith(tuple(f"{t}." for t in OPEN_TABLES)):
-            raise ConfigError(f"{key} is not a known key. {_nearest_key(key)}")
+            raise ConfigError(f"{key} is not a known key. {_advice(key)}")
         *path, last = key.split(".")
+        if len(path) > MOST_NESTING:
+            raise ConfigError(f"{key[:60]}... has over {MOST_NESTING} parts, which is the limit.")
         table = tables
         for part in path:
             if not isinstance(table.get(part), dict):
@@ -92,10 +103,19 @@ def _spell_none(value: Any) -> Any:
     return "none" if value is None else value
 
 
-def _nearest_key(key: str) -> str:
+def _advice(key: str) -> str:
+    section, _, name = key.partition(".")
+    sections = key_types(Config)
     # The right name in the wrong section is a likelier slip than a similar name.
     same_name = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
-    return did_you_mean(key, same_name if len(same_name) == 1 else KEYS)
+    if len(same_name) == 1:
+        return f"Did you mean {same_name[0]}?"
+    for near in difflib.get_close_matches(section, sections, n=1, cutoff=NEAR):
+        names = key_types(sections[near])
+        for nearest in difflib.get_close_matches(name, names, n=1, cutoff=NEAR):
+            return f"Did you mean {near}.{nearest}?"
+        return f"[{near}] has {listed(names, limit=20)}."
+    return "`minitrain train --help` lists the keys."
 
 
 def _find(name: str) -> Path:
@@ -118,7 +138,8 @@ def _find(name: str) -> Path:
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
         text = path.read_text(encoding="utf-8-sig")
-        return tomli.loads(text)
+        with nesting_limit(path):
+            return shallow(tomli.loads(text))
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
     except OSError as error:
@@ -127,6 +148,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         line = "".join(text.split("\n")[error.lineno - 1 : error.lineno]).strip()
         advice = "\nWrite a path with / or in 'single quotes'." if "\\" in line else ""
         raise ConfigError(f"{path} is not valid TOML: {error}\n  {line}{advice}") from None
+    except ValueError as error:  # a number with thousands of digits
+        raise ConfigError(f"{path} cannot be read: {error}") from None
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,8 @@ from minitrain.config.values import Bound
 Count = Annotated[int, Bound("at least 1", lambda value: value >= 1)]
 Natural = Annotated[int, Bound("at least 0", lambda value: value >= 0)]
 CountOrAuto = Annotated[int, Bound("at least 1, or -1", lambda value: value >= 1 or value == -1)]
+Steps = Annotated[int, Bound("at least 1, and at most 1e15", lambda value: 1 <= value <= 10**15)]
+Warmup = Annotated[int, Bound("at least 0, and at most 1e15", lambda value: 0 <= value <= 10**15)]
 Positive = Annotated[float, Bound("above 0", lambda value: value > 0)]
 Rate = Annotated[float, Bound("finite and at least 0", lambda value: 0 <= value < float("inf"))]
 Seconds = Annotated[float, Bound("above 0 and at most 1e6", lambda value: 0 < value <= 1e6)]
@@ -57,7 +59,7 @@ class Model:
 class Training:
     dataset: Place = "builtin"
     """`builtin`, a file, folder or glob, or a hub dataset."""
-    steps: Count = 1000
+    steps: Steps = 1000
     """The optimizer step at which the run ends."""
     seq_len: Count = 2048
     """Tokens in a sequence. A multiple of the tensor degree times the context degree."""
@@ -162,7 +164,7 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class LRScheduler:
-    warmup_steps: Natural = 200
+    warmup_steps: Warmup = 200
     """Steps of linear warm-up."""
     decay_ratio: Share | None = None
     """The last share of `total_steps`, over which the rate decays. Unset: all after warm-up."""
@@ -170,7 +172,7 @@ class LRScheduler:
     """The shape of the decay."""
     min_lr_factor: Share = 0.0
     """The share of the peak rate that the decay heads for."""
-    total_steps: Count | None = None
+    total_steps: Steps | None = None
     """The length of the schedule. Unset: `training.steps`."""
 
 

@@ -3,8 +3,8 @@
 import dataclasses
 import json
 import types
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import tomli
@@ -13,6 +13,7 @@ from minitrain.errors import ConfigError, did_you_mean, listed
 
 T = TypeVar("T")
 
+MOST_NESTING = 32
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 
 
@@ -38,7 +39,8 @@ def build(cls: type[T], table: Mapping[str, Any], prefix: str = "") -> T:
     known = key_types(cls)
     for key in table:
         if key not in known:
-            advice = did_you_mean(prefix + key, (prefix + name for name in known))
+            # Without the prefix, which would make any two names look alike.
+            advice = did_you_mean(key, known, prefix) or f"The keys are {listed(known, limit=40)}."
             raise ConfigError(f"{prefix}{key} is not a known key. {advice}")
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
         required = field.default is field.default_factory is dataclasses.MISSING
@@ -68,7 +70,8 @@ def convert(value: Any, kind: Any, key: str) -> Any:
             raise wrong(listed(map(json.dumps, arguments), "or"))
         return str(value)
     if isinstance(value, Word):
-        value = _read_word(value, origin or kind)
+        with nesting_limit(key):
+            value = shallow(_read_word(value, origin or kind))
     if origin in (tuple, list):
         if not isinstance(value, list | tuple):
             raise wrong("a list")
@@ -81,6 +84,8 @@ def convert(value: Any, kind: Any, key: str) -> Any:
         return build(kind, value, f"{key}.")
     if kind is Any:
         return convert(value, dict[str, Any], key) if isinstance(value, Mapping) else value
+    if type(value) is int and abs(value) > 10**300:
+        raise ConfigError(f"{key} is larger than 1e300, which is the limit.")
     if kind is float and type(value) is int:
         return float(value)
     if kind is int and type(value) is float and value.is_integer():  # as in `steps = 1e4`
@@ -88,6 +93,28 @@ def convert(value: Any, kind: Any, key: str) -> Any:
     if type(value) is not kind:
         raise wrong(_KINDS[kind])
     return value
+
+
+@contextmanager
+def nesting_limit(source: object) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise ConfigError(
+            f"{source} nests tables or lists more than {MOST_NESTING} deep, which is the limit."
+        ) from None
+
+
+def shallow(value: T) -> T:
+    """`value`, unless it nests too deep."""
+    level: list = [value]
+    for _ in range(MOST_NESTING + 1):
+        tables = (
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        )
+        if not (level := [item for table in tables for item in table]):
+            return value
+    raise RecursionError
 
 
 def _read_word(word: Word, kind: Any) -> Any:

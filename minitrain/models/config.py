@@ -21,6 +21,8 @@ _BOOKKEEPING = {
     "num_nextn_predict_layers", "output_router_logits", "pretraining_tp", "qk_head_dim", "seq_aux",
     "torch_dtype", "transformers.js_config", "transformers_version", "use_cache",
 }  # fmt: skip
+MOST_SIZE = 2**26
+LIMITS = {"num_hidden_layers": 2048, "max_position_embeddings": 2**63, "sliding_window": 2**63}
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the old spelling and the new
 
@@ -78,6 +80,10 @@ class DecoderConfig:
 
     def check(self) -> None:
         """Refuse sizes that make no model."""
+        for name, value in vars(self).items():
+            limit = LIMITS.get(name, MOST_SIZE)
+            if type(value) is int and value > limit:
+                raise ConfigError(f"The model's {name} = {value} is past the limit of {limit:,}.")
         self.require_positive(*(f.name for f in dataclasses.fields(DecoderConfig)))
         self.require_multiple("num_attention_heads", "num_key_value_heads")
         rope = self.rope_parameters

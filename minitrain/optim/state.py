@@ -52,6 +52,16 @@ def new_state(parameter: Tensor, state_dtype: str, moments: Sequence[str]) -> di
     return state
 
 
+def state_bytes(parameter: Tensor, state_dtype: str, moments: Sequence[str]) -> int:
+    """Of `new_state` on this rank."""
+    total, size = 0, local(parameter).shape
+    for key, (dtype, shape) in declare(parameter, state_dtype, moments).items():
+        if shape:
+            shape = size if key in moments else (*size[:-1], shape[-1])
+        total += math.prod(shape) * dtype.itemsize
+    return total
+
+
 def row_axis(parameter: Tensor) -> str | None:
     """The mesh axis that cuts the parameter's last dimension, if there is one."""
     return next((axis for axis, dim in cuts(parameter).items() if dim == parameter.ndim - 1), None)

@@ -15,9 +15,11 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
 from minitrain.cpu.tuning import usable_cores
-from minitrain.errors import ERROR_FOLDER, ConfigError
+from minitrain.errors import ERROR_FOLDER, SEE_PLAN, ConfigError
 from minitrain.runtime.rendezvous import address_towards
 from minitrain.runtime.signals import on_stop_signal
+
+MOST_RANKS_PER_HOST = 512
 
 
 def count_from(variable: str, default: int) -> int:
@@ -31,12 +33,17 @@ def launch(
     module: str, arguments: list[str], ranks: int, hosts: int = 1, endpoint: str = ""
 ) -> str | None:
     """Run `python -m module` on `ranks` local ranks. Returns what went wrong, if anything did."""
+    if ranks > MOST_RANKS_PER_HOST:
+        raise ConfigError(
+            f"That makes {ranks} ranks on this host, and the limit is {MOST_RANKS_PER_HOST}. "
+            "Lower NGPU or the parallelism degrees, or set NNODES."
+        )
     if hosts == 1:
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     else:
         meeting = _meeting_of_hosts(hosts, endpoint)
     # torchrun would kill its ranks 30 s after a signal, perhaps in mid-save. So we take those.
-    options = [f"--nproc-per-node={ranks}", "--signals-to-handle=SIGHUP,SIGQUIT", *meeting]
+    options = [f"--nproc-per-node={ranks}", "--signals-to-handle=SIGQUIT", *meeting]
     os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // ranks, 1)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
 
@@ -85,7 +92,8 @@ class _Relay:
 
 
 def _messages(folder: Path) -> list[str]:
-    messages = [path.read_text(encoding="utf-8").strip() for path in sorted(folder.iterdir())]
+    texts = (path.read_text(encoding="utf-8").strip() for path in sorted(folder.iterdir()))
+    messages = list(filter(None, texts))
     # A rank that only lost its peer has nothing to add to that peer's own message.
     causes = [message for message in messages if not message.startswith("CommError")]
     return list(dict.fromkeys(causes or messages))
@@ -103,4 +111,6 @@ def _report(folder: Path, error: ChildFailedError) -> str:
     rank = next((r for r, code in endings.items() if code < 0 and code != -signal.SIGTERM), rank)
     if endings[rank] < 0:
         messages.append(f"Rank {rank} was ended by {signal.Signals(-endings[rank]).name}.")
+    if endings[rank] == -signal.SIGKILL:
+        messages.append(f"The system does that when memory runs out. {SEE_PLAN}")
     return "\n".join(messages) or f"Rank {rank} failed; its traceback is above."

@@ -41,5 +41,7 @@ class _Terminal(logging.Handler):
         try:
             stream.write(f"{self.prefix}{text}\n")
             stream.flush()
-        except OSError:  # a closed terminal or pipe must not cost the run
-            pass
+        except OSError:
+            # A closed terminal or pipe must not cost the run, nor fail the flush at its exit.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,28 +1,41 @@
 """The dump folder: one run at a time, seen by all ranks, and never two runs' curves in one."""
 
+import dataclasses
 import fcntl
 import itertools
+import json
 import logging
 import os
 import re
 import socket
 import uuid
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 
-from minitrain.config import Config, to_toml
+from minitrain.config import Config, from_settings, to_toml
+from minitrain.config.load import changed_keys
 from minitrain.errors import ConfigError
+from minitrain.files import naming, staged
 from minitrain.runtime.world import World
 
 logger = logging.getLogger(__name__)
 
 METRICS, _OWNER = "metrics.jsonl", ".run_id"
+_USERS: dict[Path, "RunFolder"] = {}  # the latest in this process
 
 
 class RunFolder:
-    def __init__(self, config: Config, world: World) -> None:
+    def __init__(self, config: Config, world: World, close: Callable[[], None]) -> None:
+        """`close` is a method that makes the owner finish its writing, and call `release`."""
         self.path, self.world = Path(config.job.dump_folder).expanduser(), world
         self._key = f'job.dump_folder = "{config.job.dump_folder}"'
         self._lock: int | None = None
+        self._close, self._place = weakref.WeakMethod(close), self.path.resolve()
+        self._recorded: Config | None = None
+        # The lock keeps out other processes only.
+        if (earlier := _USERS.get(self._place)) and (close_earlier := earlier._close()):
+            close_earlier()
         self.run_id = world.control.from_first(uuid.uuid4().hex)
 
         probe = self.path / f".probe-{self.run_id}"
@@ -57,9 +70,21 @@ class RunFolder:
             logger.warning("%s cannot be locked against a second run: %s", self._key, error)
         probe.touch()
 
-    def begin(self, config: Config, resumed_run: str | None, step: int) -> None:
-        """Record the config, and leave here only this run's curves, up to `step`."""
-        self.run_id = resumed_run or self.run_id
+    def require_ours(self) -> None:
+        if _USERS[self._place] is not self:
+            raise ConfigError(
+                f"{self._key} has gone to a later Trainer, so this one may no longer write there. "
+                "Give each Trainer a folder of its own."
+            )
+
+    def begin(
+        self, config: Config, step: int, resumed_run: str | None, resumed_config: dict | None
+    ) -> None:
+        """Leave here only this run's curves, up to `step`, and the config that they came from."""
+        self.run_id, _USERS[self._place] = resumed_run or self.run_id, self
+        self._recorded = from_settings(resumed_config) if resumed_config else None
+        if changes := self._changes(config):
+            logger.warning("The config differs from the checkpoint's:\n  %s", "\n  ".join(changes))
         if self.world.rank != 0:
             return
         curves = [self.path / METRICS, self.path / config.metrics.save_tb_folder]
@@ -68,12 +93,35 @@ class RunFolder:
             self._set_aside(curves)
             self._bring_back(curves)
         if _owner(self.path) != self.run_id:
-            (self.path / _OWNER).write_text(self.run_id)
-        (self.path / "config.toml").write_text(to_toml(config), encoding="utf-8")
+            with naming(self.path / _OWNER):
+                (self.path / _OWNER).write_text(self.run_id)
         if step < config.training.steps:  # else this start only exports, perhaps an older step
-            _drop_rows_after(self.path / METRICS, step)
+            _drop_records_after(self.path / METRICS, step)
+            for path in self.path.glob("config.until-step-*.toml"):
+                if (found := re.search(r"-(\d+)\.toml$", path.name)) and int(found[1]) >= step:
+                    path.unlink()
+            self.record(config, step)
+        elif self._recorded and not (self.path / "config.toml").exists():
+            _write_config(self._recorded, self.path / "config.toml")
         if config.profiling.enable_profiling:
             (self.path / config.profiling.save_traces_folder).mkdir(parents=True, exist_ok=True)
+
+    def record(self, config: Config, step: int) -> None:
+        """The steps after `step` are made with `config`."""
+        if self.world.rank != 0 or _USERS[self._place] is not self:
+            return
+        earlier = self.path / f"config.until-step-{step}.toml"
+        if self._recorded and step and self._changes(config) and not earlier.exists():
+            _write_config(self._recorded, earlier)
+        _write_config(config, self.path / "config.toml")
+        self._recorded = config
+
+    def _changes(self, config: Config) -> list[str]:
+        tables = (dataclasses.asdict(table) for table in (self._recorded or config, config))
+        return [
+            f"{key} was {json.dumps(was)} and is now {json.dumps(now)}"
+            for key, (was, now) in changed_keys(*tables).items()
+        ]
 
     def _set_aside(self, curves: list[Path]) -> None:
         config = self.path / "config.toml"  # with no owner, it is the user's own
@@ -82,14 +130,18 @@ class RunFolder:
         numbered = (self.path / "earlier_runs" / str(n) for n in itertools.count(1))
         archive = next(path for path in numbered if not path.exists())
         archive.mkdir(parents=True)
-        for path in filter(Path.exists, [*curves, config, self.path / _OWNER]):
+        for path in filter(
+            Path.exists, [*curves, *self.path.glob("config.until-*"), config, self.path / _OWNER]
+        ):
             path.rename(archive / path.name)
         logger.info("Moved an earlier run's config and curves to %s", archive)
 
     def _bring_back(self, curves: list[Path]) -> None:
         """This run's own, if another run has used the folder since it stopped."""
         for archive in self.path.glob("earlier_runs/*"):
-            for path in curves if _owner(archive) == self.run_id else ():
+            if _owner(archive) != self.run_id:
+                continue
+            for path in [*curves, *(self.path / p.name for p in archive.glob("config.until-*"))]:
                 if (archive / path.name).exists():
                     (archive / path.name).rename(path)
 
@@ -99,12 +151,17 @@ class RunFolder:
             self._lock = None
 
 
+def _write_config(config: Config, path: Path) -> None:
+    with staged(path) as partial:
+        partial.write_text(to_toml(config), encoding="utf-8")
+
+
 def _owner(folder: Path) -> str | None:
     """The id of the run whose curves these are."""
     return (folder / _OWNER).read_text() if (folder / _OWNER).exists() else None
 
 
-def _drop_rows_after(path: Path, step: int) -> None:
+def _drop_records_after(path: Path, step: int) -> None:
     """Also drops a last line that a kill has cut short."""
     if not path.exists():
         return

@@ -1,17 +1,22 @@
-"""Turn SIGTERM, SIGUSR1 and Ctrl-C into a request to stop after the current step."""
+"""Turn SIGTERM, SIGUSR1, SIGHUP and Ctrl-C into a request to stop after the current step."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+def stop_signals() -> list[int]:
+    numbers: list[int] = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    return numbers
 
 
 @contextmanager
 def on_stop_signal(react: Callable[[int], None]) -> Iterator[None]:
     # Only the main thread may handle signals.
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = stop_signals() if threading.current_thread() is threading.main_thread() else []
     before = {number: signal.signal(number, lambda got, _: react(got)) for number in numbers}
     try:
         yield

@@ -75,11 +75,6 @@ class Metrics:
             for writer in self.writers:
                 writer(progress.step, scalars)
 
-    def close(self) -> None:
-        for writer in self.writers:
-            if isinstance(writer, TensorBoard):
-                writer.close()
-
     def _of_step(self, result: StepResult, progress: Progress) -> dict[str, float]:
         scalars = {
             "loss": result.loss,

@@ -1,7 +1,7 @@
 """The few lines that say what is about to run."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -45,6 +45,28 @@ def announce(
         )
     lines.append(("output", str(Path(config.job.dump_folder).expanduser())))
     logger.info("%s\n", as_table(lines))
+    for doubt in doubts(config, sharded.model.config.max_position_embeddings, plan):
+        logger.warning("%s", doubt)
+
+
+def doubts(config: Config, context: int, plan: BatchPlan) -> Iterator[str]:
+    """Settings that work, but are seldom meant."""
+    schedule, training = config.lr_scheduler, config.training
+    if schedule.warmup_steps > (steps := max(schedule.total_steps or 0, training.steps)):
+        yield (
+            f"lr_scheduler.warmup_steps = {schedule.warmup_steps} is longer than the run's {steps} "
+            f"steps, so the rate reaches only {steps / schedule.warmup_steps:.0%} of optimizer.lr."
+        )
+    if training.seq_len > context:
+        yield (
+            f"training.seq_len = {training.seq_len} is past the model's context of {context}. To "
+            "extend it, set max_position_embeddings and the rope settings in model.overrides."
+        )
+    if plan.rows >= 2**16:
+        yield (
+            f"training.global_batch_size = {plan.rows} counts sequences, not tokens: each step "
+            f"takes {plan.rows * training.seq_len:,} tokens."
+        )
 
 
 def describe_layout(

@@ -32,6 +32,7 @@ from minitrain.runtime.signals import on_stop_signal
 from minitrain.runtime.world import World
 from minitrain.training import setup
 from minitrain.training.evaluation import validate
+from minitrain.training.memory import require_memory
 from minitrain.training.metrics import Metrics
 from minitrain.training.microbatches import Goal, MicrobatchRunner
 from minitrain.training.objectives import Objective, build_objective, check_objective, is_next_token
@@ -53,7 +54,7 @@ class Trainer:
         self._watch = Watchdog(on_gpu=self.world.device.type == "cuda")
         self._signalled = self._in_train = False
         with self._watch.phase("start-up"):
-            self.folder = RunFolder(config, self.world)
+            self.folder = RunFolder(config, self.world, self.close)
             try:
                 self._set_up(config, self.world)
             except BaseException:
@@ -162,7 +163,8 @@ class Trainer:
     def next_batch(self) -> Batch:
         """The next global batch, whole and the same on every rank."""
         self._metrics.start_clock()
-        began, batch = time.perf_counter(), next(self._loader)
+        with self._watch.phase("data"):
+            began, batch = time.perf_counter(), next(self._loader)
         self._metrics.data_seconds += time.perf_counter() - began
         return batch
 
@@ -227,7 +229,6 @@ class Trainer:
         self._loader.close()
         try:
             self.wait_for_save()
-            self._metrics.close()
         finally:
             self.folder.release()
 
@@ -286,6 +287,7 @@ class Trainer:
             objective = build_objective(config.objective)
             sharded = setup.shard_model(config, self.mesh, self.dtype, start)
         self.model, self.info, self.compiled = sharded.model, sharded.info, sharded.compiled
+        require_memory(config, sharded, self.plan, world)
         vocab_size = self.model.config.vocab_size
         self.data = setup.open_data(config, world.control, vocab_size, self.plan.rows, start)
         with world.control.together():
@@ -311,7 +313,9 @@ class Trainer:
         self._loader = Loader(self.data, self.plan.rows, self.progress.position)
         done, flops = self.progress.step, self.info.flops_per_token
         with world.control.together():
-            self.folder.begin(self._resolved, resumed.run_id if resumed else None, done)
+            earlier = (resumed.run_id, resumed.config) if resumed else (None, None)
+            self.folder.begin(self._resolved, done, *earlier)
+            self._recorded = config if done < config.training.steps else None
             self._metrics = Metrics(config, self.folder.path, world, flops, done)
         self._set_timeout(config.comm.init_timeout_seconds)
         announce(config, sharded, self.mesh, self.plan, self.dtype, self.data, start)
@@ -320,6 +324,9 @@ class Trainer:
 
     def _admit(self, batch: Batch) -> Batch:
         self._end_resume()
+        if self.config is not self._recorded:
+            self._recorded = self.config
+            self.folder.record(self._resolved, self.progress.step)
         self._metrics.start_clock()
         batch = self.objective.prepare(batch)
         self._accounts.admit(batch, self._goal, self.optimizer)
@@ -366,6 +373,7 @@ class Trainer:
         self._checkpoints.end_resume()
 
     def _check_weights(self) -> None:
+        self.folder.require_ours()
         self.wait_for_save()
         self._runner.reshard()
         with self._watch.phase("checkpoint"), self.world.control.together():
@@ -381,6 +389,7 @@ class Trainer:
         return scalars
 
     def _write_metrics(self, validation: Mapping[str, float]) -> None:
+        self.folder.require_ours()
         sources = self.data.progress(self.progress.position)
         self._metrics.write(self.progress, self.config.training.steps, sources, validation)
 

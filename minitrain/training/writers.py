@@ -3,10 +3,18 @@
 import json
 import logging
 import math
+import socket
+import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from minitrain.files import naming
 
 logger = logging.getLogger(__name__)
 
@@ -34,31 +42,39 @@ def write_json_line(path: Path, step: int, scalars: Scalars) -> None:
             k: v for k, v in record.items() if not k.startswith(("data/tokens/", "data/epochs/"))
         }
         record["sources"] = sources
-    with path.open("a") as file:
+    with naming(path), path.open("a") as file:
         file.write(json.dumps(record) + "\n")
 
 
 class TensorBoard:
+    """`SummaryWriter` would write from a thread, where a full disk gives only a traceback."""
+
     def __init__(self, folder: Path, purge_step: int | None) -> None:
         """`purge_step` hides what an interrupted run logged past its last checkpoint."""
-        from torch.utils.tensorboard import SummaryWriter  # slow to import
-
-        self._board = SummaryWriter(str(folder), purge_step=purge_step)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        self._append(file_version="brain.Event:2")
+        if purge_step is not None:
+            self._append(step=purge_step, session_log=SessionLog(status=SessionLog.START))
 
     def __call__(self, step: int, scalars: Scalars) -> None:
-        for name, value in scalars.items():
-            self._board.add_scalar(TENSORBOARD_TAGS.get(name, name), value, step)
-        self._board.flush()
+        values = [
+            Summary.Value(tag=TENSORBOARD_TAGS.get(name, name), simple_value=float(value))
+            for name, value in scalars.items()
+        ]
+        self._append(step=step, summary=Summary(value=values))
 
-    def close(self) -> None:
-        self._board.close()
+    def _append(self, **fields: Any) -> None:
+        with naming(self._path), self._path.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 def log_line(step: int, steps: int, scalars: Scalars, own: Scalars) -> None:
     """The few of `scalars` that fit on a line, and all of `own`."""
     parts = [f"step {step:>{len(str(steps))}}/{steps}"]
     if "step_time_s" in scalars:
-        left = timedelta(seconds=round(max(steps - step, 0) * scalars["step_time_s"]))
+        seconds = max(steps - step, 0) * scalars["step_time_s"]
+        left = timedelta(seconds=round(min(seconds, 1e13)))
         parts += [
             f"loss {scalars['loss']:7.4f}",
             f"grad norm {scalars['grad_norm']:7.3f}",

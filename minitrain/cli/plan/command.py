@@ -9,16 +9,17 @@ from contextlib import suppress
 from minitrain.batch import BatchPlan
 from minitrain.checkpoint.state import count_bytes, declare_tensors
 from minitrain.cli.arguments import count, size_in_bytes
-from minitrain.cli.plan.memory import Memory, memory_of, optimizer_bytes, planned_dtype
+from minitrain.cli.plan.memory import Memory, memory_of, planned_dtype
 from minitrain.config import Config, load_config, with_settings
 from minitrain.errors import ConfigError, in_bytes
 from minitrain.models import build_model
 from minitrain.models.info import ModelInfo
-from minitrain.optim.groups import assign_groups, freeze
+from minitrain.optim.groups import assign_groups, build_optimizer, freeze
 from minitrain.parallel import ParallelDims
 from minitrain.parallel.pipeline import plan_stages
+from minitrain.training.memory import optimizer_bytes
 from minitrain.training.objectives import build_objective
-from minitrain.training.summary import as_table, describe_layout
+from minitrain.training.summary import as_table, describe_layout, doubts
 
 
 def main(arguments: list[str]) -> None:
@@ -32,6 +33,7 @@ def main(arguments: list[str]) -> None:
     plan, model = BatchPlan.of(config, dims.dp), build_model(config.model)
     freeze(model, config.training.freeze)
     groups = assign_groups(model, config.optimizer.groups)
+    build_optimizer(dict(model.named_parameters()), groups, config.optimizer)
     build_objective(config.objective)
     info = ModelInfo.of(model, config.training.seq_len)
 
@@ -46,6 +48,8 @@ def main(arguments: list[str]) -> None:
         ("checkpoint", in_bytes(saved)),
     ]
     print(as_table(lines))
+    for doubt in doubts(config, model.config.max_position_embeddings, plan):
+        print(f"Warning: {doubt}")
     print(f"\nMemory of rank {fullest * world_size // dims.pp}, which needs the most:")
     print(_memory_table(memory))
     if options.device_memory is None:

@@ -1,28 +1,27 @@
 """One rank's memory, from the real model and sharding code run on tensors that take up none."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from datetime import timedelta
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from minitrain import torch_private
 from minitrain.batch import BatchPlan
 from minitrain.checks.probe import AnyKeys
 from minitrain.config import Config
-from minitrain.config.schema import Optimizer
 from minitrain.models import Decoder, build_model
 from minitrain.models.decoder import Stage
 from minitrain.nn import MoE
 from minitrain.nn.context import SequenceCut
 from minitrain.nn.lm_head import CHUNK_TOKENS
-from minitrain.optim import MomentOptimizer
-from minitrain.optim.groups import assign_groups, build_optimizer, freeze, owners_of
+from minitrain.optim.groups import assign_groups, freeze
 from minitrain.parallel import Mesh, ParallelDims, activation_checkpoint, fsdp, parallelize
-from minitrain.shards import cuts, local
+from minitrain.shards import cuts
+from minitrain.training.memory import exact_bytes
 
 
 @dataclass(frozen=True)
@@ -55,33 +54,10 @@ def memory_of(config: Config, world_size: int, pipeline_rank: int = 0) -> Memory
         kept, recomputed = _kept_by_layers(model, config, dims, plan, dtype)
         by_loss, logits = _kept_by_loss(model, config, dims, plan, dtype)
         return Memory(
-            weights=local_bytes(model.tensors().values()),
-            gradients=local_bytes(p for p in model.parameters() if p.requires_grad),
-            optimizer=optimizer_bytes(model, groups, config.optimizer),
+            *exact_bytes(model, groups, config.optimizer),
             activations=int(kept * _microbatches_alive(plan, stages, pipeline_rank)) + by_loss,
             working=max(recomputed, logits) + _gathered(model, config, dims, dtype),
         )
-
-
-def optimizer_bytes(model: Decoder, groups: dict[str, int | None], settings: Optimizer) -> int:
-    named = dict(model.named_parameters())
-    owners = owners_of(build_optimizer(named, groups, settings))
-    declaring = {p: owner for p, owner in owners.items() if isinstance(owner, MomentOptimizer)}
-    total = local_bytes(t for p, owner in declaring.items() for t in owner.state[p].values())
-    if len(declaring) == len(owners):
-        return total
-    # Any other class shows its state only in a step, which it takes here on tiny stand-ins.
-    tiny = {k: nn.Parameter(torch.ones([3] * p.ndim), p.requires_grad) for k, p in named.items()}
-    optimizer = build_optimizer(tiny, groups, settings)
-    for stand_in in tiny.values():
-        stand_in.grad = torch.ones_like(stand_in) if stand_in.requires_grad else None
-    optimizer.step()
-    states = optimizer.state
-    for parameter, stand_in in zip(named.values(), tiny.values()):
-        for value in states.get(stand_in, {}).values():
-            if parameter not in declaring and getattr(value, "shape", None) == stand_in.shape:
-                total += value.itemsize * local(parameter).numel()
-    return total
 
 
 def planned_dtype(config: Config) -> torch.dtype:
@@ -89,10 +65,6 @@ def planned_dtype(config: Config) -> torch.dtype:
     choice = config.training.mixed_precision_param
     on_cpu = config.job.device == "cpu"
     return getattr(torch, choice.replace("auto", "float32" if on_cpu else "bfloat16"))
-
-
-def local_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(local(tensor).nbytes for tensor in tensors)
 
 
 @contextmanager
