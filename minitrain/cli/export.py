@@ -1,13 +1,13 @@
 """Write a checkpoint's weights as a Hugging Face folder, one shard in memory at a time."""
 
 import argparse
-import tempfile
 from pathlib import Path
 
 from minitrain.checkpoint.dcp_io import explained
 from minitrain.checkpoint.reader import Reader
 from minitrain.cli.arguments import size_in_bytes
 from minitrain.errors import CheckpointError, in_bytes
+from minitrain.files import staged
 from minitrain.hf.export import SHARD_BYTES, Export
 from minitrain.models.info import ModelInfo
 
@@ -35,11 +35,8 @@ def main(arguments: list[str]) -> None:
     outline = ModelInfo.of(reader.meta_model(), config["training"]["seq_len"])
     dtype = options.dtype or config["checkpoint"]["export_dtype"]
     export = Export(outline, dtype, options.shard_size)
-    with explained("Writing", out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
-            (folder := Path(scratch, "new")).mkdir()
-            export.write_weights(reader.folder, folder)
-            export.write_the_rest(folder, reader.tokenizer())
-            folder.rename(out)
+    with explained("Writing", out), staged(out) as folder:
+        folder.mkdir(parents=True)
+        export.write_weights(reader.folder, folder)
+        export.write_the_rest(folder, reader.tokenizer())
     print(f"Exported {reader.folder} to {options.out} ({dtype}, {in_bytes(export.size)})")

@@ -48,8 +48,8 @@ def _write_folder(config: Config, folder: Path) -> None:
 
 
 def _fill_cache(config: Config) -> None:
-    rows = config.training.global_batch_size
-    if rows == -1:
+    sequences = config.training.global_batch_size
+    if sequences == -1:
         sources = training_sources(config)
         if config.validation.steps > 0:
             sources += filter(None, [validation_source(config)])
@@ -59,5 +59,7 @@ def _fill_cache(config: Config) -> None:
                     f"{source} is streamed as far as the run needs, which depends on the batch. "
                     "Set training.global_batch_size."
                 )
-        rows = config.training.local_batch_size
-    print(*load_data(config, load_tokenizer(config), ANY_VOCABULARY, rows).describe(), sep="\n")
+        sequences = config.training.local_batch_size
+    print(
+        *load_data(config, load_tokenizer(config), ANY_VOCABULARY, sequences).describe(), sep="\n"
+    )

@@ -80,7 +80,7 @@ class Source:
     dataset: Place
     """As `training.dataset`."""
     weight: Positive = 1.0
-    """This source's share of the rows, relative to the other weights."""
+    """This source's share of the sequences, relative to the other weights."""
     subset: str | None = None
     split: str | None = None
     text_column: str | None = None

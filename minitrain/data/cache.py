@@ -21,6 +21,7 @@ from minitrain.data.formats import reading
 from minitrain.data.sources import Source
 from minitrain.data.tokenizer import Tokenizer
 from minitrain.errors import DataError
+from minitrain.files import staged
 
 logger = logging.getLogger(__name__)
 
@@ -115,10 +116,8 @@ def _locked(folder: Path, advice: str) -> Iterator[None]:
 
 def _build(folder: Path, source: Source, tokenizer: Tokenizer, portable: bool = False) -> Corpus:
     """Replace `folder` with the source's tokens, and the tokenizer if `portable`. Hold the lock."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
+    with staged(folder) as partial:
+        partial.mkdir()
         skipped: Counter[str] = Counter()
         with contextlib.closing(_blocks(source, tokenizer, skipped)) as blocks:
             manifest = write_arrays(partial, blocks, tokenizer.vocab_size, source.max_tokens)
@@ -136,9 +135,6 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer, portable: bool = 
             tokenizer.save(partial)
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2))
         shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     return open_folder(folder)
 
 

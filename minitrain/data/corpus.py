@@ -1,6 +1,5 @@
 """Tokens on disk: the folder format of the cache and of `minitrain prepare`, and .npy files."""
 
-import json
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ import xxhash
 
 from minitrain.data.formats import reading
 from minitrain.errors import DataError
+from minitrain.files import read_json
 
 VERSION = 1
 """Raise it when the layout changes, or the tokens that a source gives."""
@@ -122,7 +122,7 @@ def write_arrays(
 
 def open_folder(folder: Path) -> Corpus:
     with reading(f"The token folder {folder}"):
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = read_json(folder / MANIFEST, DataError)
         if manifest["version"] != VERSION:
             raise DataError(
                 f"{folder} has version {manifest['version']} of the token format, and this "

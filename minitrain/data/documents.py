@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from minitrain.data.formats import (
     FORMATS,
-    ROW_READERS,
+    RECORD_READERS,
     TABLES,
     TEXT_BLOCK,
     Progress,
-    Rows,
+    Records,
     format_of,
     reading,
     text_blocks,
 )
 from minitrain.data.sources import Source
-from minitrain.data.tables import dataset_rows, table_rows
+from minitrain.data.tables import dataset_records, table_records
 from minitrain.data.template import Message
 from minitrain.errors import DataError, listed
 
@@ -52,7 +52,7 @@ def read_documents(source: Source, skipped: Counter[str], progress: Progress) ->
 
         yield from (Text("builtin", [text]) for text in sorted(set(topics.values())))
     elif source.kind != "files":
-        yield from _from_rows(_dataset(source), source.text_column, skipped)
+        yield from _from_records(_dataset(source), source.text_column, skipped)
     else:
         for path in source.files:
             yield from _from_file(path, source, skipped, progress)
@@ -62,10 +62,10 @@ def _from_file(
     path: Path, source: Source, skipped: Counter[str], progress: Progress
 ) -> Iterator[Document]:
     if format_of(path) in TABLES:
-        yield from _from_rows(table_rows(path, _columns(source)), source.text_column, skipped)
+        yield from _from_records(table_records(path, _columns(source)), source.text_column, skipped)
         progress(path.stat().st_size)
-    elif read := ROW_READERS.get(format_of(path)):
-        yield from _from_rows(read(path, progress), source.text_column, skipped)
+    elif read := RECORD_READERS.get(format_of(path)):
+        yield from _from_records(read(path, progress), source.text_column, skipped)
     elif not (first := next(blocks := text_blocks(path, progress), "")):
         skipped["empty files"] += 1
     elif first.startswith('{"') and format_of(path) not in FORMATS:
@@ -79,7 +79,7 @@ def _columns(source: Source) -> set[str]:
     return {(source.text_column or "text").lower(), "messages", "prompt", "completion", "tools"}
 
 
-def _dataset(source: Source) -> Rows:
+def _dataset(source: Source) -> Records:
     import datasets
 
     if source.kind == "hub":
@@ -93,24 +93,26 @@ def _dataset(source: Source) -> Rows:
             dataset = datasets.load_from_disk(str(source.path))
         if isinstance(dataset, dict):
             dataset = dataset[source.choose_split([str(split) for split in dataset])]
-        yield from dataset_rows(dataset, source.dataset, _columns(source))
+        yield from dataset_records(dataset, source.dataset, _columns(source))
 
 
-def _from_rows(rows: Rows, column: str | None, skipped: Counter[str]) -> Iterator[Document]:
-    for place, row in rows:
-        if document := _document(place, row, column):
+def _from_records(
+    records: Records, column: str | None, skipped: Counter[str]
+) -> Iterator[Document]:
+    for place, record in records:
+        if document := _document(place, record, column):
             yield document
         else:
-            skipped["empty rows"] += 1
+            skipped["empty records"] += 1
 
 
-def _document(place: str, row: Any, column: str | None) -> Document | None:
-    if isinstance(row, str) or not row:
-        return _text(place, row or "")
-    if not isinstance(row, dict):
-        raise DataError(f"{place} is {row!r:.60}, where an object with a text should be.")
+def _document(place: str, record: Any, column: str | None) -> Document | None:
+    if isinstance(record, str) or not record:
+        return _text(place, record or "")
+    if not isinstance(record, dict):
+        raise DataError(f"{place} is {record!r:.60}, where an object with a text should be.")
     # A spreadsheet's header may say Text or TEXT.
-    cells = {name.lower(): cell for name, cell in row.items()} | row
+    cells = {name.lower(): cell for name, cell in record.items()} | record
     if column is None and cells.get("text") is None:
         if _is_empty(cells.get("messages")) and "prompt" in cells and "completion" in cells:
             return _pair(place, cells)
@@ -120,10 +122,10 @@ def _document(place: str, row: Any, column: str | None) -> Document | None:
     if name not in cells and name.lower() in cells:
         name = name.lower()
     if name not in cells:
-        if all(map(_is_empty, row.values())):
+        if all(map(_is_empty, record.values())):
             return None
         raise DataError(
-            f'{place} has no column "{name}". It has {listed(map(repr, row), limit=30)}. '
+            f'{place} has no column "{name}". It has {listed(map(repr, record), limit=30)}. '
             "Choose one with data.text_column or validation.text_column. "
             "A chat has messages, or prompt and completion."
         )
@@ -142,29 +144,29 @@ def _text(place: str, text: str) -> Text | None:
     return Text(place, [text[at : at + TEXT_BLOCK] for at in range(0, len(text), TEXT_BLOCK)])
 
 
-def _conversation(place: str, row: dict[str, Any], column: str) -> Conversation | None:
-    if _is_empty(row[column]):
+def _conversation(place: str, record: dict[str, Any], column: str) -> Conversation | None:
+    if _is_empty(record[column]):
         return None
-    return Conversation(place, [], _messages(place, row, column), _tools(place, row))
+    return Conversation(place, [], _messages(place, record, column), _tools(place, record))
 
 
-def _pair(place: str, row: dict[str, Any]) -> Conversation | None:
-    if _is_empty(row["completion"]):
+def _pair(place: str, record: dict[str, Any]) -> Conversation | None:
+    if _is_empty(record["completion"]):
         return None
     columns = {"prompt": "user", "completion": "assistant"}
-    in_json = all(MESSAGES_IN_JSON.match(str(row[column])) for column in columns)
-    is_text = {column: isinstance(row[column], str | None) and not in_json for column in columns}
+    in_json = all(MESSAGES_IN_JSON.match(str(record[column])) for column in columns)
+    is_text = {column: isinstance(record[column], str | None) and not in_json for column in columns}
     prompt, completion = (
-        [{"role": role, "content": row[column] or ""}]
+        [{"role": role, "content": record[column] or ""}]
         if is_text[column]
-        else _messages(place, row, column)
+        else _messages(place, record, column)
         for column, role in columns.items()
     )
-    return Conversation(place, prompt, completion, _tools(place, row), all(is_text.values()))
+    return Conversation(place, prompt, completion, _tools(place, record), all(is_text.values()))
 
 
-def _messages(place: str, row: dict[str, Any], column: str) -> list[Message]:
-    messages = _nested(place, row, column)
+def _messages(place: str, record: dict[str, Any], column: str) -> list[Message]:
+    messages = _nested(place, record, column)
     for message in messages if isinstance(messages, list) else [None]:
         if not (
             isinstance(message, dict)
@@ -182,14 +184,14 @@ def _messages(place: str, row: dict[str, Any], column: str) -> list[Message]:
     ]
 
 
-def _tools(place: str, row: dict[str, Any]) -> Any:
-    return None if _is_empty(row.get("tools")) else _nested(place, row, "tools")
+def _tools(place: str, record: dict[str, Any]) -> Any:
+    return None if _is_empty(record.get("tools")) else _nested(place, record, "tools")
 
 
-def _nested(place: str, row: dict[str, Any], column: str) -> Any:
+def _nested(place: str, record: dict[str, Any], column: str) -> Any:
     """A cell that holds a list, which CSV can store only as JSON."""
     try:
-        return json.loads(row[column]) if isinstance(row[column], str) else row[column]
+        return json.loads(record[column]) if isinstance(record[column], str) else record[column]
     except json.JSONDecodeError as error:
         raise DataError(f'{place}: "{column}" is neither a list nor JSON: {error.msg}.') from None
 

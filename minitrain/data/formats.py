@@ -1,46 +1,42 @@
-"""Tell file formats apart, and read those that are text as a stream of text or of rows."""
+"""Tell file formats apart, and read those that are text as a stream of text or of records."""
 
-import bz2
 import contextlib
 import csv
-import gzip
 import io
 import itertools
 import json
-import lzma
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import fsspec.compression
+import fsspec.utils
+import pyarrow
+
 from minitrain.errors import DataError
 
-Rows = Iterator[tuple[str, Any]]
-"""Each row with its place, such as `corpus.jsonl, line 3`."""
+Records = Iterator[tuple[str, Any]]
+"""Each record with its place, such as `corpus.jsonl, line 3`."""
 Progress = Callable[[int], object]
 
 TEXT_BLOCK = 1 << 16
+COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
 
 
-def _unzstd(file: IO[bytes]) -> IO[bytes]:
-    import pyarrow
-
-    return pyarrow.CompressedInputStream(file, "zstd")
-
-
-DECOMPRESS: dict[str, Callable[[Any], Any]] = {
-    ".gz": gzip.open,
-    ".gzip": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _unzstd,
-    ".zstd": _unzstd,
-}
+def decompressed(file: IO[bytes], path: Path) -> IO[bytes]:
+    suffix = path.suffix.lower()
+    if suffix in (".zst", ".zstd"):  # fsspec would need one more package for these
+        return pyarrow.CompressedInputStream(file, "zstd")
+    if suffix in COMPRESSED:
+        codec = fsspec.utils.compressions[suffix[1:].replace("gzip", "gz")]
+        return fsspec.compression.compr[codec](file, mode="rb")
+    return file
 
 
 def format_of(path: Path) -> str:
     """The suffix that names the format: `.jsonl` for `a.jsonl` and for `a.JSONL-0-of-2.gz`."""
-    plain = Path(path.stem) if path.suffix.lower() in DECOMPRESS else path
+    plain = Path(path.stem) if path.suffix.lower() in COMPRESSED else path
     return re.sub(r"-\d+-of-\d+$", "", plain.suffix.lower())
 
 
@@ -67,27 +63,27 @@ def text_blocks(path: Path, progress: Progress) -> Iterator[str]:
 
 
 # JSON and CSV bypass `datasets`. Its readers guess types, which rewrites texts such as
-# "2024-01-01" and "007", and they cannot name the line of a broken row.
-def _json_lines_rows(path: Path, progress: Progress) -> Rows:
+# "2024-01-01" and "007", and they cannot name the line of a broken record.
+def _json_lines_records(path: Path, progress: Progress) -> Records:
     with _open(path, progress, newline=None) as file:
         for number, line in enumerate(file, 1):
             if not line.isspace():
                 # Files joined with `cat` have a byte-order mark in mid-stream.
-                row = _parse_json(line.lstrip("\ufeff").rstrip(), path, number)
-                yield f"{path}, line {number}", row
+                record = _parse_json(line.lstrip("\ufeff").rstrip(), path, number)
+                yield f"{path}, line {number}", record
 
 
-def _json_rows(path: Path, progress: Progress) -> Rows:
+def _json_records(path: Path, progress: Progress) -> Records:
     # JSON Lines often go by the name .json: their first line is a whole object, and more follow.
     with _open(path, lambda _: None, newline=None) as file:
         lines = [line.strip() for line in itertools.islice(filter(str.strip, file), 2)]
     if not lines or (len(lines) == 2 and lines[0].startswith("{") and lines[0].endswith("}")):
-        yield from _json_lines_rows(path, progress)
+        yield from _json_lines_records(path, progress)
         return
     with _open(path, progress, newline=None) as file:
         content = _parse_json(file.read(), path, 1)
-    for number, row in enumerate(content if isinstance(content, list) else [content], 1):
-        yield f"{path}, row {number}", row
+    for number, record in enumerate(content if isinstance(content, list) else [content], 1):
+        yield f"{path}, record {number}", record
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
@@ -99,7 +95,7 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         raise DataError(f"{path}, {place} is not valid JSON, near {near!r}: {error.msg}.") from None
 
 
-def _csv_rows(path: Path, progress: Progress) -> Rows:
+def _csv_records(path: Path, progress: Progress) -> Records:
     csv.field_size_limit(2**31 - 1)
     with _open(path, progress, newline="") as file:
         lines = (line.replace("\r\n", "\n") for line in file)
@@ -128,7 +124,7 @@ def _csv_rows(path: Path, progress: Progress) -> Rows:
                 line = above + reader.line_num + 1
         except csv.Error as error:
             raise DataError(
-                f"{path}, line {line} is not a valid row: {error}. The header comes first, and a "
+                f"{path}, line {line} is not valid CSV: {error}. The header comes first, and a "
                 f"text with {separator!r}, a quote or a line break stands in double quotes."
             ) from None
 
@@ -151,19 +147,18 @@ class _CountedFile(io.FileIO):
 def _open(path: Path, progress: Progress, newline: str | None) -> Iterator[IO[str]]:
     with reading(path), _CountedFile(path) as raw:
         raw.progress = progress
-        decompress = DECOMPRESS.get(path.suffix.lower(), lambda file: file)
-        with decompress(io.BufferedReader(raw, TEXT_BLOCK)) as file:
+        with decompressed(io.BufferedReader(raw, TEXT_BLOCK), path) as file:
             yield io.TextIOWrapper(file, encoding="utf-8-sig", newline=newline)
 
 
-ROW_READERS = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines", ".jl"], _json_lines_rows),
-    ".json": _json_rows,
-    ".csv": _csv_rows,
-    ".tsv": _csv_rows,
+RECORD_READERS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines", ".jl"], _json_lines_records),
+    ".json": _json_records,
+    ".csv": _csv_records,
+    ".tsv": _csv_records,
 }
 TABLES = {".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow"}
-FORMATS = [".txt", ".text", ".md", *ROW_READERS, *TABLES, ".npy"]
+FORMATS = [".txt", ".text", ".md", *RECORD_READERS, *TABLES, ".npy"]
 NOT_TEXT = {
     **dict.fromkeys([".zip", ".tar", ".tgz", ".7z", ".lz4"], "Unpack it, and give that."),
     **dict.fromkeys([".bin", ".npy", ".npz", ".pt"], "Save token ids as a plain .npy array."),

@@ -78,12 +78,12 @@ def load_data(
         raise DataError("The weights in data.sources must be finite.")
 
     mixture = Mixture([source.weight for source in sources])
-    needed_rows = mixture.counts(config.training.steps * global_batch_size)
+    needed_sequences = mixture.counts(config.training.steps * global_batch_size)
     training_share = 1 - Fraction(str(config.validation.fraction))
     hub_limits: dict[str, int] = {}
     training, validation, openings = [], [], set()
-    for source, name, rows in zip(sources, _distinct_names(sources), needed_rows):
-        needed = math.ceil((max(1, rows) * config.training.seq_len + 1) / training_share)
+    for source, name, sequences in zip(sources, _distinct_names(sources), needed_sequences):
+        needed = math.ceil((max(1, sequences) * config.training.seq_len + 1) / training_share)
         if streams := source.kind == "hub" and source.max_tokens is None:
             hub_limits[name] = (recorded or {}).get("hub_limits", {}).get(name, needed)
             source = _limit_stream(source, hub_limits[name])
@@ -101,8 +101,8 @@ def load_data(
             validation.append(_samples(config, source, f"the end of {name}", corpus, split, end))
     for source in separate:
         if source.kind == "hub" and config.validation.steps > 0:
-            rows = config.validation.steps * global_batch_size
-            source = _limit_stream(source, rows * config.training.seq_len + 1)
+            sequences = config.validation.steps * global_batch_size
+            source = _limit_stream(source, sequences * config.training.seq_len + 1)
         corpus = open_corpus(source, tokenizer, config.data.cache_folder)
         if _opening(corpus) in openings:
             logger.warning(f"{source} begins as the training data does. Is it held out?")
@@ -172,6 +172,6 @@ def _checked_chats(chats: ChatSamples, what: str) -> ChatSamples:
             f"training.seq_len = {chats.seq_len}. The longest needs {lengths.max() - 1}."
         )
         if not chats.count:
-            raise DataError(f"{what} has nothing that fits a row: {message}")
+            raise DataError(f"{what} has nothing that fits a sequence: {message}")
         logger.warning(f"{chats.name}: {message} They are left out.")
     return chats

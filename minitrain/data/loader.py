@@ -7,7 +7,7 @@ from minitrain.data.stream import TrainingData
 
 
 class Loader:
-    """An endless iterator of global batches. `position` counts the rows handed out."""
+    """An endless iterator of global batches. `position` counts the sequences handed out."""
 
     def __init__(self, data: TrainingData, rows: int, position: int = 0) -> None:
         self.data, self.rows, self.position = data, rows, position

@@ -29,7 +29,7 @@ def shuffled(index: int, size: int, key: str) -> int:
 class Mixture:
     """Deals positions to sources, evenly and in exact proportion to their weights.
 
-    The sources are halved again and again, and each half takes its rounded share of the rows.
+    The sources are halved again and again, and each half takes its rounded share of the sequences.
     """
 
     def __init__(self, weights: Sequence[float]) -> None:
@@ -39,12 +39,12 @@ class Mixture:
         period = math.lcm(*(share.denominator for share in self.shares))
         self._weights = [int(share * period) for share in self.shares]
 
-    def counts(self, rows: int) -> list[int]:
-        """How many of the first `rows` rows each source gives."""
-        return _counts(self._weights, rows)
+    def counts(self, sequences: int) -> list[int]:
+        """How many of the first `sequences` sequences each source gives."""
+        return _counts(self._weights, sequences)
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The source of the row at `position`, and how many rows it has given before."""
+        """The source of the sequence at `position`, and how many sequences it has given before."""
         source, weights = 0, self._weights
         while middle := len(weights) // 2:
             taken = _first_half(weights, position)
@@ -55,13 +55,13 @@ class Mixture:
         return source, position
 
 
-def _counts(weights: list[int], rows: int) -> list[int]:
+def _counts(weights: list[int], sequences: int) -> list[int]:
     if not (middle := len(weights) // 2):
-        return [rows]
-    taken = _first_half(weights, rows)
-    return _counts(weights[:middle], taken) + _counts(weights[middle:], rows - taken)
+        return [sequences]
+    taken = _first_half(weights, sequences)
+    return _counts(weights[:middle], taken) + _counts(weights[middle:], sequences - taken)
 
 
-def _first_half(weights: list[int], rows: int) -> int:
+def _first_half(weights: list[int], sequences: int) -> int:
     part, whole = sum(weights[: len(weights) // 2]), sum(weights)
-    return (2 * rows * part + whole) // (2 * whole)
+    return (2 * sequences * part + whole) // (2 * whole)

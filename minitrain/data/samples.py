@@ -1,4 +1,4 @@
-"""Cut a stretch of a corpus into rows of `seq_len` tokens, and stack rows into a batch."""
+"""Cut a stretch of a corpus into sequences of `seq_len` tokens, and stack them into a batch."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from minitrain.errors import DataError
 SCAN_BLOCKS, SCAN_BLOCK = 1 << 10, 1 << 18
 
 
-class Row(NamedTuple):
+class TokenSequence(NamedTuple):
     tokens: np.ndarray
     """Up to `seq_len + 1`: the last one can only be a label."""
     starts: Sequence[int] | np.ndarray = ()
@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 class Samples:
-    """The rows made from `corpus.tokens[begin:end]`."""
+    """The sequences made from `corpus.tokens[begin:end]`."""
 
     count: int
     masked: bool
@@ -33,11 +33,11 @@ class Samples:
         self.name, self.corpus = name, corpus
         self.begin, self.end, self.seq_len = begin, end, seq_len
 
-    def row(self, index: int) -> Row:
+    def sequence(self, index: int) -> TokenSequence:
         raise NotImplementedError
 
     def digest(self, vocab_size: int) -> str:
-        """A digest of the rows. Token ids are checked against the vocabulary on the way."""
+        """A digest of the sequences. Token ids are checked against the vocabulary on the way."""
         raise NotImplementedError
 
 
@@ -51,10 +51,10 @@ class TextSamples(Samples):
         self.masked = masked
         self.count = len(range(begin, end - 1, seq_len))
 
-    def row(self, index: int) -> Row:
+    def sequence(self, index: int) -> TokenSequence:
         begin = self.begin + index * self.seq_len
         end = min(begin + self.seq_len + 1, self.end)
-        return Row(self.corpus.tokens[begin:end], self._starts(begin, end) - begin)
+        return TokenSequence(self.corpus.tokens[begin:end], self._starts(begin, end) - begin)
 
     def digest(self, vocab_size: int) -> str:
         digest = xxhash.xxh3_128(str(self.end - self.begin).encode())
@@ -73,7 +73,7 @@ class TextSamples(Samples):
 
 
 class ChatSamples(Samples):
-    """Whole conversations in their order, as many to a row as fit."""
+    """Whole conversations in their order, as many to a sequence as fit."""
 
     masked = True
 
@@ -86,18 +86,18 @@ class ChatSamples(Samples):
         self.too_long = int((~fits).sum())
         self._starts, self._lengths = starts[fits], self.all_lengths[fits]
         offsets = np.append(0, self._lengths.cumsum())
-        next_row = offsets.searchsorted(offsets + seq_len + 1, "right") - 1
+        next_sequence = offsets.searchsorted(offsets + seq_len + 1, "right") - 1
         self._bounds = [0]
         while self._bounds[-1] < len(self._starts):
-            self._bounds.append(int(next_row[self._bounds[-1]]))
+            self._bounds.append(int(next_sequence[self._bounds[-1]]))
         self.count = len(self._bounds) - 1
 
-    def row(self, index: int) -> Row:
+    def sequence(self, index: int) -> TokenSequence:
         assert self.corpus.trained is not None
         chosen = slice(self._bounds[index], self._bounds[index + 1])
         lengths = self._lengths[chosen]
         spans = [slice(at, at + length) for at, length in zip(self._starts[chosen], lengths)]
-        return Row(
+        return TokenSequence(
             np.concatenate([self.corpus.tokens[span] for span in spans]),
             np.cumsum(lengths[:-1]),
             np.concatenate([self.corpus.trained[span] for span in spans]),
@@ -105,9 +105,9 @@ class ChatSamples(Samples):
 
     def digest(self, vocab_size: int) -> str:
         digest = xxhash.xxh3_128(self._lengths.tobytes())
-        scanned = SCAN_BLOCKS * SCAN_BLOCK // 16 // self.seq_len  # rows are dearer than blocks
+        scanned = SCAN_BLOCKS * SCAN_BLOCK // 16 // self.seq_len  # sequences are dearer than blocks
         step = self.count // max(1, scanned) + 1
-        for tokens, _, trained in map(self.row, range(0, self.count, step)):
+        for tokens, _, trained in map(self.sequence, range(0, self.count, step)):
             digest.update(tokens.astype("<u4").data)
             digest.update(np.asarray(trained).tobytes())
         if step > 1:
@@ -140,16 +140,16 @@ def stack(chosen: list[tuple[Samples, int]], seq_len: int, vocab_size: int, mask
     is_token = np.zeros_like(input_ids, bool)
     is_start = np.zeros((len(chosen), seq_len + 2), bool)
     names = [f"{samples.name}#{index}" for samples, index in chosen]
-    for row, (samples, index) in enumerate(chosen):
-        tokens, starts, trained = samples.row(index)
-        check_ids(tokens, vocab_size, names[row])
+    for number, (samples, index) in enumerate(chosen):
+        tokens, starts, trained = samples.sequence(index)
+        check_ids(tokens, vocab_size, names[number])
         length, last = min(len(tokens), seq_len), len(tokens) - 1
-        input_ids[row, :length], is_token[row, :length] = tokens[:length], True
-        labels[row, :last] = tokens[1:]
+        input_ids[number, :length], is_token[number, :length] = tokens[:length], True
+        labels[number, :last] = tokens[1:]
         if trained is not None:
-            labels[row, :last][~trained[1:]] = NO_LABEL
-        is_start[row, starts] = True
-        is_start[row, len(tokens)] = True  # padding is a document of its own
+            labels[number, :last][~trained[1:]] = NO_LABEL
+        is_start[number, starts] = True
+        is_start[number, len(tokens)] = True  # padding is a document of its own
     arrays = {"input_ids": input_ids, "labels": labels}
     if masked:
         labels[is_start[:, 1:-1]] = NO_LABEL

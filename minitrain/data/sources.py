@@ -9,12 +9,12 @@ from typing import Literal
 
 from minitrain.config import Config
 from minitrain.data.corpus import MANIFEST
-from minitrain.data.formats import DECOMPRESS, FORMATS, NOT_TEXT, format_of, reading
+from minitrain.data.formats import COMPRESSED, FORMATS, NOT_TEXT, format_of, reading
 from minitrain.errors import DataError, listed
 
 logger = logging.getLogger(__name__)
 
-FILE_SUFFIXES = {*FORMATS, *DECOMPRESS, *NOT_TEXT}
+FILE_SUFFIXES = {*FORMATS, *COMPRESSED, *NOT_TEXT}
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 NOT_DATA = {"README", "LICENSE", "DATASET_INFO", "DATASET_INFOS"}
 

@@ -1,4 +1,4 @@
-"""The run's endless order of training rows, and its validation rows."""
+"""The run's endless order of training sequences, and its validation sequences."""
 
 import json
 from collections.abc import Iterator
@@ -45,10 +45,10 @@ class TrainingData:
             "validation_fraction": config.validation.fraction,
             "hub_limits": hub_limits,
         }
-        """What a checkpoint keeps. Two runs see the same rows if their fingerprints are equal."""
+        """What a checkpoint keeps. Two runs see the same data if their fingerprints are equal."""
 
     def batch(self, position: int, rows: int) -> Batch:
-        """The rows from `position` on, in the global order."""
+        """`rows` sequences from `position` on, in the global order."""
         chosen = []
         for source, turn in map(self._mixture.locate, range(position, position + rows)):
             samples = self._training[source]
@@ -62,7 +62,7 @@ class TrainingData:
         """Every validation label once, or the first `validation.steps` batches of them."""
         if not self._validation:
             return
-        # Weighted by its rows, each source comes exactly once, and a short pass sees them all.
+        # Weighted by its size, each source comes exactly once, and a short pass sees them all.
         counts = [samples.count for samples in self._validation]
         order, total = Mixture(counts), sum(counts)
         if self._validation_steps > 0:
@@ -73,10 +73,10 @@ class TrainingData:
             yield self._stack(chosen, self._validation)
 
     def progress(self, position: int) -> dict[str, tuple[int, float]]:
-        """Each source's tokens, padding included, and epochs in the first `position` rows."""
+        """Each source's tokens, padding included, and epochs in the first `position` sequences."""
         return {
-            samples.name: (rows * self._seq_len, rows / samples.count)
-            for samples, rows in zip(self._training, self._mixture.counts(position))
+            samples.name: (taken * self._seq_len, taken / samples.count)
+            for samples, taken in zip(self._training, self._mixture.counts(position))
         }
 
     def describe(self) -> list[str]:

@@ -1,66 +1,84 @@
-"""Read Parquet, Arrow, saved and hub datasets through `datasets`, which is slow to import."""
+"""Read the records of Parquet and Arrow files, and of saved and hub datasets."""
 
-import glob
-import shutil
-import tempfile
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from minitrain.data.formats import DECOMPRESS, TABLES, Rows, format_of, reading
+import pyarrow
+import pyarrow.parquet
+
+from minitrain.data.formats import COMPRESSED, TABLES, Records, decompressed, format_of, reading
+
+BATCH = 256
 
 
-def dataset_rows(dataset: Any, name: object, wanted: set[str]) -> Rows:
-    """The rows of a `datasets.Dataset` or `IterableDataset`. Unwanted cells are `...`."""
+def dataset_records(dataset: Any, name: object, wanted: set[str]) -> Records:
+    """Those of a `datasets.Dataset` or `IterableDataset`."""
     dataset, columns = dataset.with_format(None), dataset.column_names or []
     if columns:  # the others may be images or sound, dear to decode
-        dataset = dataset.select_columns(_among(columns, wanted) or columns[:1])
-    batches, unread = dataset.iter(batch_size=256), dict.fromkeys(columns, ...)
-    rows = (dict(zip(batch, cells)) for batch in batches for cells in zip(*batch.values()))
-    for number, row in enumerate(rows, 1):
-        yield f"{name}, row {number}", unread | {key: _without_nulls(row[key]) for key in row}
+        dataset = dataset.select_columns(_among(columns, wanted))
+    return _records(dataset.iter(batch_size=BATCH), columns, name)
 
 
-def table_rows(path: Path, wanted: set[str]) -> Rows:
-    import datasets
-    import pyarrow.parquet
-
-    # Reading a local file should not report a download to the hub.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    builder, options = TABLES[format_of(path)], dict[str, Any]()
-    with reading(path), tempfile.TemporaryDirectory() as scratch:
-        plain = _unpacked(path, Path(scratch)).absolute()
-        if builder == "parquet":
-            if not pyarrow.parquet.read_metadata(plain).num_rows:
-                return
-            schema = pyarrow.parquet.read_schema(plain)
-            # Named here, since `datasets` refuses a file for one column of a type that it lacks.
-            if read := _among(schema.names, wanted):
-                narrow = pyarrow.schema(map(schema.field, read), schema.metadata)
-                options = {"columns": read, "features": datasets.Features.from_arrow_schema(narrow)}
-            options["batch_size"] = 256
-        options |= {"data_files": glob.escape(str(plain)), "cache_dir": scratch}
-        stream = datasets.load_dataset(builder, streaming=True, **options)
-        yield from dataset_rows(stream["train"], path, wanted)
+def table_records(path: Path, wanted: set[str]) -> Records:
+    with reading(path), pyarrow.OSFile(str(path)) as file:
+        # With pandas, `.parquet.gz` often names a plain file whose columns are compressed.
+        if path.suffix.lower() in COMPRESSED and file.read_at(4, 0) != b"PAR1":
+            file.seek(0)
+            file = pyarrow.BufferReader(decompressed(file, path).read())  # readers jump about
+        file.seek(0)
+        if TABLES[format_of(path)] == "parquet":
+            table = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
+            columns = table.schema_arrow.names
+            batches = table.iter_batches(BATCH, columns=_among(columns, wanted))
+        elif file.read_at(6, 0) == b"ARROW1":
+            table = pyarrow.ipc.open_file(file)
+            columns = table.schema.names
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:
+            file.seek(0)
+            batches = pyarrow.ipc.open_stream(file)
+            columns = batches.schema.names
+        narrow = (batch.select(_among(columns, wanted)) for batch in batches)
+        short = (batch.slice(at, BATCH) for batch in narrow for at in range(0, len(batch), BATCH))
+        yield from _records(map(_cells, short), columns, path)
 
 
 def _among(columns: list[str], wanted: set[str]) -> list[str]:
-    return [column for column in columns if column.lower() in wanted]
+    """The wanted ones, or else any one, so that there are records to refuse."""
+    return [column for column in columns if column.lower() in wanted] or columns[:1]
+
+
+def _records(batches: Iterable[dict[str, list]], columns: list[str], name: object) -> Records:
+    """Cells that were not read are `...`."""
+    unread = dict.fromkeys(columns, ...)
+    records = (dict(zip(batch, cells)) for batch in batches for cells in zip(*batch.values()))
+    for number, record in enumerate(records, 1):
+        cells = {column: _without_nulls(cell) for column, cell in record.items()}
+        yield f"{name}, record {number}", unread | cells
+
+
+def _cells(batch: pyarrow.RecordBatch) -> dict[str, list]:
+    columns = batch.to_pydict()
+    for field in batch.schema:
+        if "arrow.json" in str(field.type):  # as `datasets` stores objects of mixed shapes
+            columns[field.name] = [_parsed(cell, field.type) for cell in columns[field.name]]
+    return columns
+
+
+def _parsed(cell: Any, kind: pyarrow.DataType) -> Any:
+    if isinstance(cell, dict):
+        return {field.name: _parsed(cell[field.name], field.type) for field in kind}
+    if isinstance(cell, list):
+        return [_parsed(item, kind.value_type) for item in cell]
+    return json.loads(cell) if cell and isinstance(kind, pyarrow.JsonType) else cell
 
 
 def _without_nulls(cell: Any) -> Any:
     """A table gives every object the keys of all the others in its column, set to null."""
     if isinstance(cell, dict):
         return {key: _without_nulls(value) for key, value in cell.items() if value is not None}
-    return [_without_nulls(item) for item in cell] if isinstance(cell, list) else cell
-
-
-def _unpacked(path: Path, scratch: Path) -> Path:
-    """A table as a plain file, since its reader jumps about in it."""
-    with path.open("rb") as file:
-        # With pandas, `.parquet.gz` often names a plain file whose columns are compressed.
-        if path.suffix.lower() not in DECOMPRESS or file.read(4) == b"PAR1":
-            return path
-        file.seek(0)
-        with (scratch / path.stem).open("wb") as plain:
-            shutil.copyfileobj(DECOMPRESS[path.suffix.lower()](file), plain)
-    return scratch / path.stem
+    if isinstance(cell, list) and cell and not isinstance(cell[0], int):
+        return [_without_nulls(item) for item in cell]
+    return cell

@@ -13,6 +13,7 @@ import xxhash
 
 from minitrain.data.template import ChatTemplate
 from minitrain.errors import DataError
+from minitrain.files import read_json
 
 BYTES = "bytes"
 FILES = [
@@ -210,7 +211,4 @@ def _byte_definition() -> str:
 
 
 def _read_table(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise DataError(f"{path} cannot be read as a JSON object: {error}") from None
+    return read_json(path, DataError) if path.exists() else {}

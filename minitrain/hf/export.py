@@ -3,9 +3,11 @@
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -15,7 +17,8 @@ from minitrain.checkpoint.state import State
 from minitrain.checkpoint.store import files_in, set_aside
 from minitrain.data import Tokenizer
 from minitrain.errors import CheckpointError
-from minitrain.hf.load import INDEX_FILE, SINGLE_FILE, hf_pieces
+from minitrain.files import partial_path, staged
+from minitrain.hf.load import INDEX_FILE, hf_pieces
 from minitrain.models import ModelSpec
 from minitrain.models.info import ModelInfo
 from minitrain.runtime.world import World
@@ -33,20 +36,12 @@ class Export:
             else tensor
             for name, tensor in outline.tensors.items()
         }
-        shards: list[list[str]] = []
-        room = 0
-        for name, tensor in self.tensors.items():
-            if tensor.nbytes > room:
-                shards.append([])
-                room = shard_bytes
-            shards[-1].append(name)
-            room -= tensor.nbytes
-        self.files = {
-            f"model-{number:05}-of-{len(shards):05}.safetensors"
-            if shards[1:]
-            else SINGLE_FILE: names
-            for number, names in enumerate(shards, 1)
-        }
+        self.files = split_state_dict_into_shards_factory(
+            self.tensors,
+            get_storage_size=lambda tensor: tensor.nbytes,
+            filename_pattern="model{suffix}.safetensors",
+            max_shard_size=shard_bytes,
+        ).filename_to_tensors
 
     @property
     def size(self) -> int:
@@ -88,25 +83,28 @@ class Export:
         self, state: State, world: World, out: Path, tokenizer: Tokenizer | None, run_id: str
     ) -> None:
         """Replace `out`. The weights pass through DCP, so no rank ever gathers the model."""
-        scratch = out.with_name(f".{out.name}.partial")
-        weights, folder = scratch / "weights", scratch / "new"
-        with world.storage.together(), explained("Writing", out):
-            if world.rank == 0:
-                shutil.rmtree(scratch, ignore_errors=True)
-                folder.mkdir(parents=True)
-        write_pieces(pieces_of(state.weights()), weights, world.storage.group)
-        with world.storage.together(), explained("Writing", out):
-            self.write_weights(weights, folder, world.rank, world.size)
-        with world.storage.together(), explained("Writing", out):
-            if world.rank == 0:
-                self.write_the_rest(folder, tokenizer)
-                (folder / ".run_id").write_text(run_id)
-                if _is_older_version(out, folder):
-                    out.rename(scratch / "old")
-                elif out.exists():
-                    set_aside(out, "earlier")
-                folder.rename(out)
-                shutil.rmtree(scratch)
+        folder = partial_path(out)
+        weights = folder / "weights"
+        with ExitStack() as staging:
+            with world.storage.together(), explained("Writing", out):
+                if world.rank == 0:
+                    staging.enter_context(staged(out)).mkdir(parents=True)
+            write_pieces(pieces_of(state.weights()), weights, world.storage.group)
+            with world.storage.together(), explained("Writing", out):
+                self.write_weights(weights, folder, world.rank, world.size)
+            with world.storage.together(), explained("Writing", out):
+                if world.rank == 0:
+                    shutil.rmtree(weights)
+                    self.write_the_rest(folder, tokenizer)
+                    (folder / ".run_id").write_text(run_id)
+                    old = out.with_name(f".{out.name}.old")
+                    shutil.rmtree(old, ignore_errors=True)
+                    if _is_older_version(out, folder):
+                        out.rename(old)
+                    elif out.exists():
+                        set_aside(out, "earlier")
+                    staging.close()  # here, so that all ranks hear if the rename fails
+                    shutil.rmtree(old, ignore_errors=True)
 
 
 def write_safetensors(spec: ModelSpec, tensors: Mapping[str, Tensor], path: Path) -> None:

@@ -74,6 +74,13 @@ def test_every_format_gives_the_same_tokens(file, tokens_of, suffix, packing):
     assert tokens_of(path) == BYTES
 
 
+def test_an_arrow_stream_is_read(tokens_of, tmp_path):
+    table = pyarrow.table({"id": range(len(TEXTS)), "text": TEXTS})
+    with pyarrow.ipc.new_stream(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=3)
+    assert tokens_of(tmp_path / "a.arrow") == BYTES
+
+
 def test_parquet_may_be_named_after_its_inner_compression(file, tokens_of):
     assert tokens_of(file("corpus.parquet.gzip", saved_as(".parquet"))) == BYTES
 
@@ -129,7 +136,7 @@ def test_a_table_is_read_whatever_else_it_holds(tokens_of, tmp_path):
 def test_skipped_rows_are_counted_aloud_also_from_the_cache(load, jsonl, caplog):
     path = jsonl(["", "enough text", {"text": None}])
     load(path), load(path)
-    assert caplog.messages == ["rows.jsonl: skipped empty rows: 2."] * 2
+    assert caplog.messages == ["rows.jsonl: skipped empty records: 2."] * 2
 
 
 @pytest.mark.parametrize(
