@@ -33,7 +33,21 @@ def local_folder(name: str, patterns: list[str], key: str) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub's errors share no base class
-        reason = str(error).strip().splitlines()[0]
+        reason = str(error).strip().partition("\n")[0]
+        # A failed download of one file comes wrapped in a more general error.
+        causes = (error, error.__cause__)
+        if any(isinstance(cause, hub_utils.GatedRepoError) for cause in causes):
+            reason = (
+                f"the model is gated. Accept its licence at https://huggingface.co/{name}, "
+                "and then log in with `hf auth login` or set HF_TOKEN."
+            )
+        elif any(isinstance(cause, hub_utils.RepositoryNotFoundError) for cause in causes):
+            reason = (
+                "it has no such model. Check the name. For a private model, "
+                "log in with `hf auth login` or set HF_TOKEN."
+            )
+        elif reason.startswith(("401", "403")):
+            reason += " Log in with `hf auth login`, and accept the model's licence if it has one."
         raise ConfigError(
             f'{key} = "{name}" is not a folder, and the hub did not serve it: {reason}'
         ) from error
