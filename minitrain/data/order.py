@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import accumulate
 
 import xxhash
 
@@ -35,33 +36,34 @@ class Mixture:
     def __init__(self, weights: Sequence[float]) -> None:
         # Read as decimals, so that 0.1 and 0.3 mix exactly as 1 and 3 do.
         exact = [Fraction(str(weight)) for weight in weights]
-        self.shares = [weight / sum(exact) for weight in exact]
+        total = sum(exact)
+        self.shares = [weight / total for weight in exact]
         period = math.lcm(*(share.denominator for share in self.shares))
-        self._weights = [int(share * period) for share in self.shares]
+        self._sums = [0, *accumulate(int(share * period) for share in self.shares)]
 
     def counts(self, sequences: int) -> list[int]:
-        """How many of the first `sequences` sequences each source gives."""
-        return _counts(self._weights, sequences)
+        """How many of the first `sequences` each source gives."""
+        return self._counts(0, len(self.shares), sequences)
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The source of the sequence at `position`, and how many sequences it has given before."""
-        source, weights = 0, self._weights
-        while middle := len(weights) // 2:
-            taken = _first_half(weights, position)
-            if _first_half(weights, position + 1) > taken:
-                weights, position = weights[:middle], taken
+        """The source of the sequence at `position`, and how many it has given before."""
+        low, high = 0, len(self.shares)
+        while (middle := (low + high) // 2) > low:
+            taken = self._first_half(low, high, position)
+            if self._first_half(low, high, position + 1) > taken:
+                high, position = middle, taken
             else:
-                source, weights, position = source + middle, weights[middle:], position - taken
-        return source, position
+                low, position = middle, position - taken
+        return low, position
 
+    def _counts(self, low: int, high: int, sequences: int) -> list[int]:
+        if (middle := (low + high) // 2) == low:
+            return [sequences]
+        taken = self._first_half(low, high, sequences)
+        return self._counts(low, middle, taken) + self._counts(middle, high, sequences - taken)
 
-def _counts(weights: list[int], sequences: int) -> list[int]:
-    if not (middle := len(weights) // 2):
-        return [sequences]
-    taken = _first_half(weights, sequences)
-    return _counts(weights[:middle], taken) + _counts(weights[middle:], sequences - taken)
-
-
-def _first_half(weights: list[int], sequences: int) -> int:
-    part, whole = sum(weights[: len(weights) // 2]), sum(weights)
-    return (2 * sequences * part + whole) // (2 * whole)
+    def _first_half(self, low: int, high: int, sequences: int) -> int:
+        """How many of the `sequences` of the sources `low` to `high` the first half gives."""
+        part = self._sums[(low + high) // 2] - self._sums[low]
+        whole = self._sums[high] - self._sums[low]
+        return (2 * sequences * part + whole) // (2 * whole)

@@ -1,8 +1,10 @@
 from collections import Counter
+from fractions import Fraction
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from minitrain.data import order
 from minitrain.data.order import Mixture, shuffled
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -37,6 +39,19 @@ def test_a_mixture_is_exact_each_period_and_close_in_between(weights):
         assert turn == given_rows[source]
         given_rows[source] += 1
     assert given_rows == [2 * weight for weight in weights]
+
+
+def test_work_grows_with_the_sources_and_not_with_their_square(monkeypatch):
+    additions = []
+
+    class Counted(Fraction):
+        def __radd__(self, other):
+            additions.append(self)
+            return super().__radd__(other)
+
+    monkeypatch.setattr(order, "Fraction", Counted)
+    assert Mixture([1, 3] * 150).counts(600) == [1, 3] * 150
+    assert 0 < len(additions) <= 300
 
 
 def test_decimal_weights_do_not_drift():
