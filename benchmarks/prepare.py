@@ -20,7 +20,7 @@ import tokenizers
 from minitrain.cli import prepare
 from minitrain.hf import hub
 
-ROW_CHARACTERS = 1000
+RECORD_LENGTH = 1000
 PREPARE = "import sys; from minitrain.cli import prepare; prepare.main(sys.argv[1:])"
 
 
@@ -46,13 +46,15 @@ def timed(function, *arguments) -> tuple[float, float]:
 def speed(folder: Path, tokenizer: str, repeats: int) -> None:
     assets = hub.local_folder(tokenizer, ["tokenizer*.json"], "--tokenizer")
     text = (folder / "corpus.txt").read_text("utf-8")
-    rows = [text[at : at + ROW_CHARACTERS] for at in range(0, len(text), ROW_CHARACTERS)]
-    (folder / "corpus.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+    parts = [text[at : at + RECORD_LENGTH] for at in range(0, len(text), RECORD_LENGTH)]
+    (folder / "corpus.jsonl").write_text(
+        "".join(json.dumps({"text": part}) + "\n" for part in parts)
+    )
 
     def encode_batch() -> None:  # loads the tokenizer and starts cold, as `prepare` has to
         backend = tokenizers.Tokenizer.from_file(str(assets / "tokenizer.json"))
-        for at in range(0, len(rows), 1000):
-            backend.encode_batch(rows[at : at + 1000])
+        for at in range(0, len(parts), 1000):
+            backend.encode_batch(parts[at : at + 1000])
 
     for _ in range(repeats):
         base_wall, base_cpu = timed(encode_batch)
