@@ -35,8 +35,10 @@ def main(arguments: list[str]) -> None:
     outline = ModelInfo.of(reader.meta_model(), config["training"]["seq_len"])
     dtype = options.dtype or config["checkpoint"]["export_dtype"]
     export = Export(outline, dtype, options.shard_size)
+    if tokenizer := reader.tokenizer():
+        tokenizer = tokenizer.of_version(reader.manifest.data.get("token_format", 1))
     with explained("Writing", out), staged(out) as folder:
         folder.mkdir(parents=True)
         export.write_weights(reader.folder, folder)
-        export.write_the_rest(folder, reader.tokenizer())
+        export.write_the_rest(folder, tokenizer)
     print(f"Exported {reader.folder} to {options.out} ({dtype}, {in_bytes(export.size)})")

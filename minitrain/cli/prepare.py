@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 
 from minitrain.config import Config, load_config
-from minitrain.data import load_data, load_tokenizer
+from minitrain.data import TrainingData, load_data, load_tokenizer
 from minitrain.data.cache import write_prepared
+from minitrain.data.held_out import locate_all
 from minitrain.data.sources import locate, training_sources, validation_source
 from minitrain.errors import ConfigError
 
@@ -33,21 +34,22 @@ def main(arguments: list[str]) -> None:
     if options.output:
         _write_folder(config, options.output)
     else:
-        _fill_cache(config)
+        print(*load_without_model(config).describe(), sep="\n")
 
 
 def _write_folder(config: Config, folder: Path) -> None:
-    source, *others = training_sources(config)
-    if others:
+    if len(training_sources(config)) > 1:
         raise ConfigError(
             "--output holds one source, and data.sources lists several. "
             "Prepare each by itself, or leave out --output to fill the cache."
         )
-    corpus = write_prepared(locate(source), load_tokenizer(config), folder)
+    tokenizer = load_tokenizer(config)
+    (source,), _ = locate_all(config, tokenizer.version)
+    corpus = write_prepared(source, tokenizer, folder)
     print(f"Wrote {len(corpus.tokens):,} tokens in {len(corpus.starts):,} documents to {folder}.")
 
 
-def _fill_cache(config: Config) -> None:
+def load_without_model(config: Config) -> TrainingData:
     sequences = config.training.global_batch_size
     if sequences == -1:
         sources = training_sources(config)
@@ -60,6 +62,4 @@ def _fill_cache(config: Config) -> None:
                     "Set training.global_batch_size."
                 )
         sequences = config.training.local_batch_size
-    print(
-        *load_data(config, load_tokenizer(config), ANY_VOCABULARY, sequences).describe(), sep="\n"
-    )
+    return load_data(config, load_tokenizer(config), ANY_VOCABULARY, sequences)

@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 import sys
-from collections import Counter
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -14,12 +13,14 @@ import filelock
 import xxhash
 from tqdm import tqdm
 
-from minitrain.data.corpus import MANIFEST, VERSION, Corpus, open_folder, open_npy, write_arrays
+from minitrain.data import version1
+from minitrain.data.corpus import MANIFEST, Corpus, open_folder, write_arrays
 from minitrain.data.documents import read_documents
 from minitrain.data.encode import encode
 from minitrain.data.formats import reading
+from minitrain.data.notes import Notes
 from minitrain.data.sources import Source
-from minitrain.data.tokenizer import Tokenizer
+from minitrain.data.tokenizer import BYTES, Tokenizer
 from minitrain.errors import DataError
 from minitrain.files import staged
 
@@ -27,33 +28,26 @@ logger = logging.getLogger(__name__)
 
 PREPARED_FILES = {
     *(MANIFEST, "tokens.bin", "starts.bin", "trained.bin"),
-    *("tokenizer.json", "tokenizer_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "generation_config.json"),
 }
 
 
 def open_corpus(source: Source, tokenizer: Tokenizer, cache_folder: str | None) -> Corpus:
     """The tokens of a located source, from the cache if they have to be made."""
-    if source.kind == "npy":
-        return open_npy(source.files)
     if source.kind == "prepared":
         corpus = open_folder(source.path)
-        if corpus.manifest["tokenizer"] != tokenizer.identity(corpus.manifest["chat"]):
-            raise DataError(
-                f"{source} was prepared with another tokenizer or chat template "
-                f"({corpus.manifest['tokenizer_name']}) than this run's ({tokenizer.name}). "
-                "Prepare it again, or set model.hf_assets_path to that folder."
-            )
+        _check_prepared(source, corpus, tokenizer)
     else:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "minitrain"
         folder = Path(cache_folder or default).expanduser() / _key(source, tokenizer)
         corpus = _open_or_build(folder, source, tokenizer)
-    _report_skipped(source, corpus)
+    _report(source, corpus)
     return corpus
 
 
 def write_prepared(source: Source, tokenizer: Tokenizer, output: Path) -> Corpus:
     """Tokenise a located source into a folder that can be moved and given as a dataset."""
-    if source.kind in ("npy", "prepared"):
+    if source.kind in ("tokens", "prepared"):
         raise DataError(f"{source} holds tokens already. Train on it as it is.")
     folder = output.expanduser().resolve()
     with _locked(folder, "Give another --output."):
@@ -61,13 +55,32 @@ def write_prepared(source: Source, tokenizer: Tokenizer, output: Path) -> Corpus
         if names and not (MANIFEST in names and names <= PREPARED_FILES):
             raise DataError(f"{output} holds other files. Give a new or empty folder as --output.")
         corpus = _build(folder, source, tokenizer, portable=True)
-    _report_skipped(source, corpus)
+    _report(source, corpus)
     return corpus
 
 
-def _report_skipped(source: Source, corpus: Corpus) -> None:
-    for reason, count in corpus.manifest["skipped"].items():
-        logger.warning(f"{source.name}: skipped {reason}: {count:,}.")
+def _report(source: Source, corpus: Corpus) -> None:
+    skipped = corpus.manifest.get("skipped", {})  # version 1's notes
+    lines = [f"skipped {reason}: {count:,}." for reason, count in skipped.items()]
+    for line in lines + corpus.manifest.get("notes", []):
+        logger.warning(f"{source.name}: {line}")
+
+
+def _check_prepared(source: Source, corpus: Corpus, tokenizer: Tokenizer) -> None:
+    manifest = corpus.manifest
+    if manifest.get("ids") and manifest["tokenizer_name"] == BYTES:
+        return
+    theirs = tokenizer.of_version(manifest["version"])
+    if manifest["tokenizer"] != theirs.identity(manifest["chat"]):
+        raise DataError(
+            f"{source} was prepared with another tokenizer or chat template "
+            f"({manifest['tokenizer_name']}) than this run's ({tokenizer.name}). "
+            "Prepare it again, or set model.hf_assets_path to that folder."
+        )
+    labels_differ = manifest["chat"] and tokenizer.has_template
+    ids_differ = theirs.vocab_size != tokenizer.vocab_size
+    if theirs.version < tokenizer.version and (labels_differ or ids_differ):
+        logger.warning(f"{source.name}: it has {version1.FAULTS} Prepare it again.")
 
 
 def _key(source: Source, tokenizer: Tokenizer) -> str:
@@ -82,7 +95,9 @@ def _key(source: Source, tokenizer: Tokenizer) -> str:
     settings = [source.text_column, source.max_tokens]
     if source.kind in ("hub", "saved"):
         settings += [source.subset, source.split]
-    parts = [VERSION, origin, settings, tokenizer.identity(chat=True)]
+    parts = [tokenizer.version, origin, settings, tokenizer.identity(chat=True)]
+    if tokenizer.version > 1:
+        parts.append(tokenizer.declared_stop_ids)  # they can end an answer
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
@@ -118,29 +133,30 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer, portable: bool = 
     """Replace `folder` with the source's tokens, and the tokenizer if `portable`. Hold the lock."""
     with staged(folder) as partial:
         partial.mkdir()
-        skipped: Counter[str] = Counter()
-        with contextlib.closing(_blocks(source, tokenizer, skipped)) as blocks:
+        notes = Notes()
+        with contextlib.closing(_blocks(source, tokenizer, notes)) as blocks:
             manifest = write_arrays(partial, blocks, tokenizer.vocab_size, source.max_tokens)
         if not manifest["tokens"]:
-            reasons = [f" Skipped {reason}: {count:,}." for reason, count in skipped.items()]
+            reasons = [f"\n  {line}" for line in notes.lines()]
             within = " within data.max_tokens" if manifest["cut_short"] else ""
             raise DataError(f"{source} is empty: it gives no tokens{within}.{''.join(reasons)}")
         manifest |= {
+            "version": tokenizer.version,
             "source": source.dataset,
-            "skipped": dict(skipped),
+            "notes": notes.lines(),
             "tokenizer": tokenizer.identity(manifest["chat"]),
             "tokenizer_name": tokenizer.name,
         }
-        if portable:
+        if tokenizer.version == 1:
+            manifest["skipped"] = {}  # older code that shares the cache reads this key
+        if portable and not (manifest["ids"] and tokenizer.name == BYTES):
             tokenizer.save(partial)
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2))
         shutil.rmtree(folder, ignore_errors=True)
     return open_folder(folder)
 
 
-def _blocks(
-    source: Source, tokenizer: Tokenizer, skipped: Counter[str]
-) -> Generator[Corpus, None, None]:
+def _blocks(source: Source, tokenizer: Tokenizer, notes: Notes) -> Generator[Corpus, None, None]:
     # The bar counts what has a known end: the bytes of whole files, or else tokens.
     in_bytes = source.kind == "files" and source.max_tokens is None
     with tqdm(
@@ -151,7 +167,7 @@ def _blocks(
         delay=1,
         mininterval=0.2 if sys.stderr.isatty() else 10,
     ) as bar:
-        documents = read_documents(source, skipped, bar.update if in_bytes else lambda _: None)
-        for block in encode(documents, tokenizer, source.max_tokens, skipped):
+        documents = read_documents(source, notes, bar.update if in_bytes else lambda _: None)
+        for block in encode(documents, tokenizer, source.max_tokens, notes):
             bar.update(0 if in_bytes else len(block.tokens))
             yield block

@@ -1,18 +1,22 @@
 """Tokenise documents in batches, on all cores and in bounded memory."""
 
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minitrain.data import chat, version1
+from minitrain.data.chat import Chat
 from minitrain.data.corpus import Corpus
-from minitrain.data.documents import Conversation, Document, Text, check_unicode
-from minitrain.data.template import Span
+from minitrain.data.documents import Conversation, Document, Ids, Text, check_unicode
+from minitrain.data.formats import TEXT_BLOCK
+from minitrain.data.notes import Notes
 from minitrain.data.tokenizer import Tokenizer
 from minitrain.errors import DataError
 
@@ -22,6 +26,8 @@ LONG = 1 << 14
 PIECE = 1536  # `tokenizers` is about a third slower on pieces five times as long
 CONTEXT = 24
 WORD_END = re.compile(r"(?<=\w)\W")
+
+Encoder = Callable[[list[str]], list[np.ndarray]]
 
 
 class Piece(NamedTuple):
@@ -33,25 +39,24 @@ class Piece(NamedTuple):
     is_last: bool
 
 
-class Chat(NamedTuple):
-    text: str
-    answers: list[Span]
-
-
 def encode(
-    documents: Iterator[Document], tokenizer: Tokenizer, limit: int | None, skipped: Counter[str]
+    documents: Iterator[Document], tokenizer: Tokenizer, limit: int | None, notes: Notes
 ) -> Iterator[Corpus]:
     """The tokens of the documents, a block at a time. `limit` keeps the reading ahead short."""
     if (first := next(documents, None)) is None:
         return
     alike = _all_like(first, documents)
-    work: Callable[[list[Any], Tokenizer], Corpus] = _encode_pieces
-    items: Iterator[Piece | Chat]
+    work: Callable[[list[Any], Tokenizer], Corpus]
+    items: Iterator[Piece | Chat | Ids]
     if isinstance(first, Text):
-        items = (part for text in alike for part in _pieces(text, tokenizer))
+        work = _encode_pieces
+        texts = (_noted(text, tokenizer, notes) for text in alike)
+        items = (part for text in texts for part in _pieces(text, tokenizer.encode_texts))
+    elif isinstance(first, Ids):
+        work, items = _join_ids, _with_labels(alike, notes)
     else:
         work = _encode_chats if tokenizer.has_template else _encode_pairs
-        items = _chats(alike, tokenizer, skipped)
+        items = _chats(alike, tokenizer, notes)
     # With two batches under way, the cores have work while Python reads and unpacks.
     size, ahead = (limit, 0) if limit and limit < BATCH else (BATCH, 2)
     with ThreadPoolExecutor(2) as threads:
@@ -65,19 +70,35 @@ def encode(
 
 def _all_like(first: Document, rest: Iterator[Document]) -> Iterator[Any]:
     for document in chain([first], rest):
-        if type(document) is not type(first):
+        if _kind(document) != _kind(first):
             raise DataError(
-                f"Of {first.place} and {document.place}, one is text and the other a chat. "
-                "Keep them in separate files, and mix those with data.sources."
+                f"Of {first.place} and {document.place}, one is {_kind(first)} and the other "
+                f"{_kind(document)}. Keep them in separate files, and mix those with data.sources."
             )
         yield document
 
 
-def _batches(items: Iterable[Piece | Chat], size: int) -> Iterator[list[Any]]:
+def _kind(document: Document) -> str:
+    if isinstance(document, Ids):
+        return "ids without labels" if document.trained is None else "ids with labels"
+    return "text" if isinstance(document, Text) else "a chat"
+
+
+def _noted(text: Text, tokenizer: Tokenizer, notes: Notes) -> Iterator[str]:
+    """The blocks of the text, with a note if they spell a special token."""
+    spelled, before = None, ""
+    for block in text.blocks:
+        if not spelled and (spelled := tokenizer.special_token_in(before + block)):
+            notes.add(chat.SPELLED, text.place, f"One is {spelled}. It is read as plain text.")
+        before = block[-2 * CONTEXT :]
+        yield block
+
+
+def _batches(items: Iterable[Piece | Chat | Ids], size: int) -> Iterator[list[Any]]:
     batch, characters = [], 0
     for item in items:
         batch.append(item)
-        characters += len(item.text)
+        characters += len(item.tokens if isinstance(item, Ids) else item.text)
         if characters >= size:
             yield batch
             batch, characters = [], 0
@@ -85,15 +106,15 @@ def _batches(items: Iterable[Piece | Chat], size: int) -> Iterator[list[Any]]:
         yield batch
 
 
-def _pieces(document: Text, tokenizer: Tokenizer) -> Iterator[Piece]:
+def _pieces(blocks: Iterable[str], ids_of: Encoder) -> Iterator[Piece]:
     """Cut a long text so that its pieces give the tokens of the whole.
 
     Each piece begins with the end of the one before, so that a tokenizer which treats the start
     of a text specially, by adding a space for instance, does that to tokens which are dropped.
     """
     text, overlap, is_first = "", 0, True
-    for block in document.blocks:
-        cuts = _safe_cuts(text + block, len(text), tokenizer) if len(block) > LONG else []
+    for block in blocks:
+        cuts = _safe_cuts(text + block, len(text), ids_of) if len(block) > LONG else []
         text, begin = text + block, 0
         for cut, next_overlap in cuts:
             yield Piece(text[begin:cut], overlap, is_first, False)
@@ -102,15 +123,13 @@ def _pieces(document: Text, tokenizer: Tokenizer) -> Iterator[Piece]:
     yield Piece(text, overlap, is_first, True)
 
 
-def _safe_cuts(text: str, start: int, tokenizer: Tokenizer) -> list[tuple[int, int]]:
+def _safe_cuts(text: str, start: int, ids_of: Encoder) -> list[tuple[int, int]]:
     """Places after `start` that no token spans, each with the token count of its left context."""
     places = [
         match.start() if (match := WORD_END.search(text, at, at + PIECE // 2)) else at
         for at in range(start + CONTEXT, len(text) - PIECE, PIECE)
     ]
-    ids = tokenizer.encode_texts(
-        [text[cut - CONTEXT : end] for cut in places for end in (cut, cut + CONTEXT)]
-    )
+    ids = ids_of([text[cut - CONTEXT : end] for cut in places for end in (cut, cut + CONTEXT)])
     return [
         (cut, len(before))
         for cut, before, around in zip(places, ids[::2], ids[1::2])
@@ -131,54 +150,108 @@ def _encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> Corpus:
     return Corpus(np.concatenate(parts), np.array(starts, np.int64))
 
 
+def _with_labels(records: Iterable[Ids], notes: Notes) -> Iterator[Ids]:
+    for ids in records:
+        if ids.trained is None or ids.trained[1:].any():
+            yield ids
+        else:
+            notes.add("skipped records with no label", ids.place)
+
+
+def _join_ids(records: list[Ids], _: Tokenizer) -> Corpus:
+    trained = [ids.trained for ids in records if ids.trained is not None]
+    return replace(_joined([ids.tokens for ids in records], trained), manifest={"ids": True})
+
+
 def _chats(
-    conversations: Iterable[Conversation], tokenizer: Tokenizer, skipped: Counter[str]
+    conversations: Iterable[Conversation], tokenizer: Tokenizer, notes: Notes
 ) -> Iterator[Chat]:
-    for place, prompt, rest, tools, is_pair in conversations:
-        if not any(message["role"] == "assistant" for message in rest):
-            skipped['conversations with no "assistant" message'] += 1
-            continue
-        if is_pair and not tokenizer.has_template:
-            text = prompt[0]["content"] + rest[0]["content"]
-            answers = [(len(prompt[0]["content"]), len(text))]
-        else:
-            try:
-                template = tokenizer.template(with_tools=tools is not None)
-                text, answers = template.render_with_answers(prompt + rest, tools)
-            except DataError as error:
-                raise DataError(f"{place}: {error}") from None
-            del answers[: sum(message["role"] == "assistant" for message in prompt)]
-        check_unicode(place, text)
-        if any(begin < end for begin, end in answers):
-            yield Chat(text, answers)
-        else:
-            skipped["conversations in which the template shows no answer"] += 1
+    label = version1.label if tokenizer.version == 1 else chat.label
+    for conversation in conversations:
+        try:
+            labelled = label(conversation, tokenizer, notes)
+        except DataError as error:
+            raise DataError(f"{conversation.place}: {error}") from None
+        if labelled and any(begin < end for begin, end in labelled.answers):
+            check_unicode(conversation.place, labelled.text)
+            yield labelled
+        elif labelled:
+            what = "skipped conversations in which the template shows no answer"
+            notes.add(what, conversation.place)
 
 
 def _encode_chats(chats: list[Chat], tokenizer: Tokenizer) -> Corpus:
+    whole = iter(tokenizer.encode_rendered([text for text, _ in chats if len(text) <= BATCH]))
     tokens, trained = [], []
-    for chat, encoding in zip(chats, tokenizer.encode_rendered([chat.text for chat in chats])):
-        begins, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        in_answer = np.zeros(len(begins), bool)
-        for begin, end in chat.answers:
-            in_answer |= (ends > begin) & (begins < end)
-        tokens.append(np.array(encoding.ids, np.uint32))
+    for text, answers in chats:
+        if len(text) <= BATCH:
+            ids, offsets = _arrays(next(whole))
+        else:
+            ids, offsets = _encode_long_chat(text, tokenizer)
+        in_answer = np.zeros(len(ids), bool)
+        begins, ends = offsets.T.copy()
+        for begin, end in answers:
+            in_answer[ends.searchsorted(begin, "right") : begins.searchsorted(end)] = True
+        tokens.append(ids)
         trained.append(in_answer)
     return _joined(tokens, trained)
 
 
+def _encode_long_chat(text: str, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    def ids_of(texts: list[str]) -> list[np.ndarray]:
+        return [np.array(found.ids, np.uint32) for found in tokenizer.encode_rendered(texts)]
+
+    ids, offsets = [], []
+    for begin, end, overlap in _long_pieces(text, ids_of, tokenizer):
+        piece_ids, piece_offsets = _arrays(tokenizer.encode_rendered([text[begin:end]])[0])
+        ids.append(piece_ids[overlap:])
+        offsets.append(piece_offsets[overlap:] + begin)
+    return np.concatenate(ids), np.concatenate(offsets)
+
+
+def _long_pieces(text: str, ids_of: Encoder, tokenizer: Tokenizer) -> Iterator[tuple[int, ...]]:
+    """Each one's begin, end and overlap. `tokenizers` takes 200 bytes per character given to it."""
+    begin, overlap = 0, 0
+    for start in range(TEXT_BLOCK, len(text), TEXT_BLOCK):
+        for cut, next_overlap in _safe_cuts(text[start : start + 8 * PIECE], 0, ids_of):
+            cut += start
+            # A special token can be longer than the context that the cut was tried with.
+            if not tokenizer.special_token_in(text[cut - 4 * CONTEXT : cut + 4 * CONTEXT]):
+                yield begin, cut, overlap
+                begin, overlap = cut - CONTEXT, next_overlap
+                break
+    yield begin, len(text), overlap
+
+
+def _arrays(encoding: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The ids, and the span of each in the text."""
+    return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int32).reshape(-1, 2)
+
+
 def _encode_pairs(pairs: list[Chat], tokenizer: Tokenizer) -> Corpus:
     # Apart, so that the prompt has the tokens that it will have when the model is asked.
-    prompts = tokenizer.encode_texts([text[: spans[0][0]] for text, spans in pairs])
-    completions = tokenizer.encode_texts([text[spans[0][0] :] for text, spans in pairs])
-    before, after = tokenizer.document_start, tokenizer.document_end
+    prompts = _encode_plain([text[: spans[0][0]] for text, spans in pairs], tokenizer)
+    completions = _encode_plain([text[spans[0][0] :] for text, spans in pairs], tokenizer)
+    before = np.array(tokenizer.document_start, np.uint32)
+    after = np.array(tokenizer.document_end, np.uint32)
     tokens, trained = [], []
     for prompt, completion in zip(prompts, completions):
-        tokens.append(np.array([*before, *prompt, *completion, *after], np.uint32))
+        tokens.append(np.concatenate([before, prompt, completion, after]))
         trained.append(np.arange(len(tokens[-1])) >= len(before) + len(prompt))
     return _joined(tokens, trained)
 
 
+def _encode_plain(texts: list[str], tokenizer: Tokenizer) -> list[np.ndarray]:
+    ids_of = tokenizer.encode_texts
+    ids = ids_of([text if len(text) <= BATCH else "" for text in texts])
+    for number, text in enumerate(texts):
+        if len(text) > BATCH:
+            pieces = _long_pieces(text, ids_of, tokenizer)
+            parts = [ids_of([text[begin:end]])[0][overlap:] for begin, end, overlap in pieces]
+            ids[number] = np.concatenate(parts)
+    return ids
+
+
 def _joined(tokens: list[np.ndarray], trained: list[np.ndarray]) -> Corpus:
     starts = np.cumsum([0, *map(len, tokens[:-1])])
-    return Corpus(np.concatenate(tokens), starts, np.concatenate(trained))
+    return Corpus(np.concatenate(tokens), starts, np.concatenate(trained) if trained else None)

@@ -21,6 +21,7 @@ Records = Iterator[tuple[str, Any]]
 Progress = Callable[[int], object]
 
 TEXT_BLOCK = 1 << 16
+DEEPEST = 256
 COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
 
 
@@ -51,6 +52,11 @@ def reading(what: object) -> Iterator[None]:
         near = error.object[max(0, error.start - 20) : error.end + 20]
         raise DataError(f"{what} is not UTF-8 text, near {near!r}. Save it as UTF-8.") from None
     except Exception as error:
+        if "too much memory for decoding" in str(error):
+            raise DataError(
+                f"{what} was compressed with a long window. Unpack it with `zstd -d --long=31`, "
+                "and give the result, as it is or compressed again without --long."
+            ) from None
         raise DataError(f"{what} cannot be read: {error}") from error
 
 
@@ -86,9 +92,23 @@ def _json_records(path: Path, progress: Progress) -> Records:
         yield f"{path}, record {number}", record
 
 
+def loads(text: str, place: str) -> Any:
+    """`json.loads`, for values shallow enough that all code can walk them."""
+    with contextlib.suppress(RecursionError):
+        level = [value := json.loads(text)]
+        if text.count("[") + text.count("{") <= DEEPEST:
+            return value
+        for _ in range(DEEPEST + 1):
+            inner = [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]
+            if not inner:
+                return value
+            level = list(itertools.chain.from_iterable(inner))
+    raise DataError(f"{place} holds JSON that is nested more than {DEEPEST} levels deep.")
+
+
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        return loads(text, f"{path}, line {first_line}")
     except json.JSONDecodeError as error:
         place = f"line {first_line + error.lineno - 1}, column {error.colno}"
         near = text[max(0, error.pos - 20) : error.pos + 20]
@@ -161,6 +181,8 @@ TABLES = {".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather"
 FORMATS = [".txt", ".text", ".md", *RECORD_READERS, *TABLES, ".npy"]
 NOT_TEXT = {
     **dict.fromkeys([".zip", ".tar", ".tgz", ".7z", ".lz4"], "Unpack it, and give that."),
-    **dict.fromkeys([".bin", ".npy", ".npz", ".pt"], "Save token ids as a plain .npy array."),
+    **dict.fromkeys(
+        [".bin", ".npy", ".npz", ".pt"], "Give token ids as a plain .npy or .bin file."
+    ),
     **dict.fromkeys([".xls", ".xlsx", ".ods"], "Save it as CSV in UTF-8."),
 }

@@ -1,20 +1,27 @@
 """From a config to its tokenizer and its data, with every check that start-up can make."""
 
+import contextlib
 import logging
 import math
+from collections import Counter
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from minitrain.config import Config
+from minitrain.data import version1
 from minitrain.data.cache import open_corpus
 from minitrain.data.corpus import MANIFEST, Corpus
 from minitrain.data.formats import reading
+from minitrain.data.held_out import locate_all
 from minitrain.data.order import Mixture
 from minitrain.data.samples import ChatSamples, Samples, TextSamples
 from minitrain.data.sources import Source, locate, training_sources, validation_source
 from minitrain.data.stream import TrainingData
-from minitrain.data.tokenizer import BYTES, FILES, Tokenizer
+from minitrain.data.token_files import TokenFiles
+from minitrain.data.tokenizer import BYTES, FILES, GENERATION_CONFIG, Tokenizer, read_table
 from minitrain.errors import DataError, MinitrainError
 from minitrain.hf import hub
 
@@ -30,9 +37,9 @@ def load_tokenizer(config: Config) -> Tokenizer:
         return _find_tokenizer(config)
     except MinitrainError as error:
         sources = filter(None, [*training_sources(config), validation_source(config)])
-        if any(locate(source).kind != "npy" for source in sources):
+        if any(locate(source).kind != "tokens" for source in sources):
             raise
-        logger.warning(f"{error} Going on without a tokenizer, since .npy tokens need none.")
+        logger.warning(f"{error} Going on without a tokenizer, since token files need none.")
         return Tokenizer.of_bytes()
 
 
@@ -42,7 +49,12 @@ def _find_tokenizer(config: Config) -> Tokenizer:
         key = "model.hf_assets_path" if assets else "model.from_pretrained"
         folder = hub.local_folder(name, FILES, key)
         if (folder / "tokenizer.json").exists():
-            return Tokenizer.from_folder(folder, name)
+            tokenizer = Tokenizer.from_folder(folder, name)
+            if assets and config.model.from_pretrained:
+                model = hub.local_folder(config.model.from_pretrained, [GENERATION_CONFIG], hub.KEY)
+                own = tokenizer.generation_config
+                tokenizer.generation_config = read_table(model / GENERATION_CONFIG) | own
+            return tokenizer
         if assets:
             raise DataError(f'{key} = "{name}" has no tokenizer.json.')
         if any((folder / file).exists() for file in OLDER_TOKENIZER_FILES):
@@ -52,7 +64,7 @@ def _find_tokenizer(config: Config) -> Tokenizer:
             )
     for source in training_sources(config):
         with reading(source):
-            if (source.path / MANIFEST).is_file():
+            if (source.path / MANIFEST).is_file() and (source.path / "tokenizer.json").is_file():
                 return Tokenizer.from_folder(source.path)
     return Tokenizer.of_bytes()
 
@@ -65,15 +77,38 @@ def load_data(
     recorded: dict[str, Any] | None = None,
 ) -> TrainingData:
     """The run's data. `recorded` is the `record` in the checkpoint that the run resumes from."""
-    sources = [locate(source) for source in training_sources(config)]
-    separate = [locate(source) for source in filter(None, [validation_source(config)])]
-    tokenises = any(source.kind != "npy" for source in sources + separate)
-    if tokenises and tokenizer.vocab_size > vocab_size:
+    version = recorded.get("token_format", 1) if recorded else tokenizer.version
+    if recorded and version < tokenizer.version:
+        # A run keeps to the rules that it began with, unless it goes on with other data anyway.
+        may_change = config.checkpoint.allow_data_change
+        with contextlib.suppress(*[DataError] if may_change else []):
+            older = tokenizer.of_version(version)
+            data = _load(config, older, vocab_size, global_batch_size, recorded)
+            if not may_change or data.record["fingerprint"] == recorded["fingerprint"]:
+                if data.has_chats or older.vocab_size != tokenizer.vocab_size:
+                    logger.warning(f"This run goes on as it began, with {version1.FAULTS}")
+                return data
+    return _load(config, tokenizer, vocab_size, global_batch_size, recorded)
+
+
+def _load(
+    config: Config,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    global_batch_size: int,
+    recorded: dict[str, Any] | None,
+) -> TrainingData:
+    sources, separate = locate_all(config, tokenizer.version)
+    kinds = {source.kind for source in sources + separate}
+    # Bytes stand in for no tokenizer, which a column of ids does not need. Ids are checked later.
+    if kinds != {"tokens"} and tokenizer.name != BYTES and tokenizer.given_size > vocab_size:
         raise DataError(
             f"The tokenizer ({tokenizer.name}) has {tokenizer.vocab_size} tokens, but the model's "
             f"vocabulary has {vocab_size}. Set model.overrides.vocab_size to "
             f"{tokenizer.vocab_size} or more, or use the model's own tokenizer."
         )
+    if "tokens" not in kinds and any(source.token_dtype for source in sources):
+        logger.warning("data.token_dtype has no effect, since no source is a .bin or .npy file.")
     if not all(math.isfinite(source.weight) for source in sources):
         raise DataError("The weights in data.sources must be finite.")
 
@@ -87,7 +122,7 @@ def load_data(
         if streams := source.kind == "hub" and source.max_tokens is None:
             hub_limits[name] = (recorded or {}).get("hub_limits", {}).get(name, needed)
             source = _limit_stream(source, hub_limits[name])
-        corpus = open_corpus(source, tokenizer, config.data.cache_folder)
+        corpus = _open(config, source, tokenizer)
         if streams and hub_limits[name] < needed and corpus.manifest["cut_short"]:
             logger.warning(
                 f"{name}: the run needs {needed:,} tokens but keeps to the checkpoint's "
@@ -103,15 +138,41 @@ def load_data(
         if source.kind == "hub" and config.validation.steps > 0:
             sequences = config.validation.steps * global_batch_size
             source = _limit_stream(source, sequences * config.training.seq_len + 1)
-        corpus = open_corpus(source, tokenizer, config.data.cache_folder)
+        corpus = _open(config, source, tokenizer)
         if _opening(corpus) in openings:
             logger.warning(f"{source} begins as the training data does. Is it held out?")
         validation.append(_samples(config, source, source.name, corpus, 0, len(corpus.tokens)))
     for samples in validation:
         samples.digest(vocab_size)  # for its check of the token ids
 
-    used = tokenizer if tokenises or tokenizer.name != BYTES else None
-    return TrainingData(config, used, vocab_size, mixture, training, validation, hub_limits)
+    tokenised = any(not samples.corpus.manifest.get("ids") for samples in training + validation)
+    used = tokenizer if tokenised or tokenizer.name != BYTES else None
+    data = TrainingData(config, used, vocab_size, mixture, training, validation, hub_limits)
+    data.record["token_format"] = tokenizer.version
+    return data
+
+
+def _open(config: Config, source: Source, tokenizer: Tokenizer) -> Corpus:
+    masked = config.data.document_masks
+    if source.kind == "tokens":
+        tokens = TokenFiles(source.files, source.token_dtype)
+        if masked and not all(file.has_documents for file in tokens.files):
+            logger.warning(
+                f"{source.name}: a token file with no .idx marks no documents, "
+                "so it is masked as one."
+            )
+        starts = tokens.starts() if masked else np.zeros(1, np.int64)
+        return Corpus(tokens, starts, manifest={"ids": True})
+    corpus = open_corpus(source, tokenizer, config.data.cache_folder)
+    is_text = corpus.trained is None and not corpus.manifest.get("ids")
+    is_parted = masked or tokenizer.document_end or len(corpus.starts) == 1
+    if is_text and not is_parted and source.kind != "builtin":
+        logger.warning(
+            f"{source.name}: the tokenizer ({tokenizer.name}) has no end token, so its "
+            f"{len(corpus.starts):,} documents run into each other. "
+            "Use one with an eos_token, or set data.document_masks."
+        )
+    return corpus
 
 
 def _opening(corpus: Corpus) -> tuple[int, ...]:
@@ -120,9 +181,8 @@ def _opening(corpus: Corpus) -> tuple[int, ...]:
 
 def _distinct_names(sources: list[Source]) -> list[str]:
     names = [source.name for source in sources]
-    return [
-        f"{name}[{number}]" if names.count(name) > 1 else name for number, name in enumerate(names)
-    ]
+    counts = Counter(names)
+    return [f"{name}[{number}]" if counts[name] > 1 else name for number, name in enumerate(names)]
 
 
 def _limit_stream(source: Source, tokens: int) -> Source:
@@ -157,8 +217,6 @@ def _samples(
         raise DataError(f"{what} has {end - begin} tokens, too few to validate on.")
     if is_training:
         end -= (end - begin - 1) % seq_len  # only whole samples are trained
-        if masked and source.kind == "npy":
-            logger.warning(f"{name}: a .npy file marks no documents, so it is masked as one.")
     return TextSamples(name, corpus, begin, end, seq_len, masked)
 
 

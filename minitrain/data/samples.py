@@ -108,6 +108,7 @@ class ChatSamples(Samples):
         scanned = SCAN_BLOCKS * SCAN_BLOCK // 16 // self.seq_len  # sequences are dearer than blocks
         step = self.count // max(1, scanned) + 1
         for tokens, _, trained in map(self.sequence, range(0, self.count, step)):
+            check_ids(tokens, vocab_size, self.name)
             digest.update(tokens.astype("<u4").data)
             digest.update(np.asarray(trained).tobytes())
         if step > 1:
@@ -140,6 +141,8 @@ def stack(chosen: list[tuple[Samples, int]], seq_len: int, vocab_size: int, mask
     is_token = np.zeros_like(input_ids, bool)
     is_start = np.zeros((len(chosen), seq_len + 2), bool)
     names = [f"{samples.name}#{index}" for samples, index in chosen]
+    for samples in {samples for samples, _ in chosen}:
+        samples.corpus.check_unchanged()
     for number, (samples, index) in enumerate(chosen):
         tokens, starts, trained = samples.sequence(index)
         check_ids(tokens, vocab_size, names[number])

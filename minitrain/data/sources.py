@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 from minitrain.config import Config
-from minitrain.data.corpus import MANIFEST
+from minitrain.data.corpus import MANIFEST, VERSION
 from minitrain.data.formats import COMPRESSED, FORMATS, NOT_TEXT, format_of, reading
+from minitrain.data.token_files import SUFFIXES
+from minitrain.data.walk import files_matching, once_each
 from minitrain.errors import DataError, listed
 
 logger = logging.getLogger(__name__)
@@ -31,7 +33,8 @@ class Source:
     text_column: str | None = None
     max_tokens: int | None = None
     weight: float = 1.0
-    kind: Literal["builtin", "files", "npy", "prepared", "saved", "hub"] = "builtin"
+    token_dtype: str | None = None
+    kind: Literal["builtin", "files", "tokens", "prepared", "saved", "hub"] = "builtin"
     files: tuple[Path, ...] = ()
 
     def __str__(self) -> str:
@@ -70,6 +73,7 @@ def training_sources(config: Config) -> list[Source]:
         split=data.split,
         text_column=data.text_column,
         max_tokens=data.max_tokens,
+        token_dtype=data.token_dtype,
     )
     return [
         replace(
@@ -85,23 +89,26 @@ def validation_source(config: Config) -> Source | None:
     validation = config.validation
     if not (validation.enable and validation.dataset):
         return None
-    twins = [source for source in training_sources(config) if source.dataset == validation.dataset]
+    training = training_sources(config)
+    twins = [source for source in training if source.dataset == validation.dataset]
+    dtypes = [config.data.token_dtype, *(source.token_dtype for source in training)]
     return Source(
         "validation.dataset",
         validation.dataset,
         subset=validation.subset or (twins[0].subset if twins else None),
         split=validation.split,
         text_column=validation.text_column or (twins[0] if twins else config.data).text_column,
+        token_dtype=twins[0].token_dtype if twins else next(filter(None, dtypes), None),
     )
 
 
-def locate(source: Source) -> Source:
-    """The source with its kind and its files."""
+def locate(source: Source, version: int = VERSION) -> Source:
+    """The source with its kind and its files, by the rules of that version of the token format."""
     with reading(source):
-        return _locate(source)
+        return _locate(source, version)
 
 
-def _locate(source: Source) -> Source:
+def _locate(source: Source, version: int) -> Source:
     if source.dataset == "builtin":
         return source
     if not source.dataset.strip():
@@ -126,10 +133,11 @@ def _locate(source: Source) -> Source:
         stored = [*path.glob("data-*.arrow"), *path.glob("*/data-*.arrow")]
         return replace(source, kind="saved", files=tuple(sorted(described + stored)))
     elif path.is_dir():
-        files = _folder_files(source)
+        files = _folder_files(source, version)
+    elif Path(f"{path}.idx").is_file() or Path(f"{path}.bin").is_file():  # Megatron's prefix
+        files = [Path(f"{path}.bin")]
     elif any(letter in source.dataset for letter in "*?["):
-        matches = map(Path, glob.glob(str(path), recursive=True))
-        files = sorted({match for match in matches if not match.is_dir()})
+        files = _matches(path, version)
         if not files:
             raise DataError(f"{source} matches no file.")
     elif HUB_ID.fullmatch(source.dataset) and path.suffix.lower() not in FILE_SUFFIXES:
@@ -137,12 +145,27 @@ def _locate(source: Source) -> Source:
     else:
         raise DataError(f"{source}: there is no file or folder {path.absolute()}.")
 
-    arrays = [file for file in files if file.suffix.lower() == ".npy"]
+    files = list(dict.fromkeys(map(_bin_for_index, files)))
+    arrays = [file for file in files if file.suffix.lower() in SUFFIXES]
     if 0 < len(arrays) < len(files):
         raise DataError(
-            f"{source} holds both .npy tokens and other data. Choose with a glob such as *.npy."
+            f"{source} holds both token files and other data. "
+            f"Choose with a glob such as *{arrays[0].suffix}."
         )
-    return replace(source, kind="npy" if arrays else "files", files=tuple(files))
+    return replace(source, kind="tokens" if arrays else "files", files=tuple(files))
+
+
+def _bin_for_index(file: Path) -> Path:
+    if file.suffix == ".idx" and file.with_suffix(".bin").exists():
+        return file.with_suffix(".bin")
+    return file
+
+
+def _matches(pattern: Path, version: int) -> list[Path]:
+    if version > 1:
+        return files_matching(pattern)
+    matches = map(Path, glob.glob(str(pattern), recursive=True))  # a linked folder comes again
+    return sorted({match for match in matches if not match.is_dir()})
 
 
 def _from_torchtitan(source: Source) -> Source:
@@ -154,41 +177,40 @@ def _from_torchtitan(source: Source) -> Source:
     return source
 
 
-def _folder_files(source: Source) -> list[Path]:
+def _folder_files(source: Source, version: int) -> list[Path]:
     folder = source.path / (source.subset or "")
     if not folder.is_dir():
         raise DataError(f'{source} has no folder for the subset "{source.subset}".')
-    # Unlike Path.rglob, this follows linked folders and passes over hidden ones.
-    found = sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)))
-    once = {(folder / name).resolve(): name for name in reversed(found)}
-    names = sorted(name for path, name in once.items() if not path.is_dir())
+    found = once_each(_matches(Path(glob.escape(str(folder)), "**"), version))
+    names = [path.relative_to(folder) for path in found]
     data = [
         name for name in names if format_of(name) in FORMATS and name.stem.upper() not in NOT_DATA
     ]
+    if source.token_dtype or not data:  # beside other data, a .bin could be anything
+        data = sorted(data + [name for name in names if name.suffix.lower() == ".bin"])
     if not data:
-        raise DataError(
-            f"{source} holds no {listed(FORMATS, 'or', 20)} file. A glob reads other files as text."
-        )
+        suffixes = listed([*FORMATS, ".bin"], "or", 20)
+        raise DataError(f"{source} holds no {suffixes} file. A glob reads other files as text.")
     data = _files_of_split(source, data)
-    if left_out := sorted(set(names) - set(data)):
+    if left_out := sorted(set(names) - {*data, *(name.with_suffix(".idx") for name in data)}):
         logger.info(f"{source.name}: not reading {listed(left_out, limit=4)}.")
     return [folder / name for name in data]
 
 
 def _files_of_split(source: Source, names: list[Path]) -> list[Path]:
     """All of them, unless they are named after splits or the user has asked for one."""
-    split_of = {name: _split_of(name) for name in names}
-    splits = sorted(set(filter(None, split_of.values())))
+    named = {name: split_of(name) for name in names}
+    splits = sorted(set(filter(None, named.values())))
     if source.split not in (None, "train"):
         word = _word(re.escape(source.split))
-        chosen = [name for name in names if split_of[name] == source.split]
+        chosen = [name for name in names if named[name] == source.split]
         chosen = chosen or [name for name in names if word.search(str(name))]
         if not chosen:
             raise source.no_split(splits)
         return chosen
     # A file in another format, such as meta.json beside Parquet, is no part of any split.
-    formats = {format_of(name) for name in names if split_of[name]}
-    unplaced = [name for name in names if not split_of[name] and format_of(name) in formats]
+    formats = {format_of(name) for name in names if named[name]}
+    unplaced = [name for name in names if not named[name] and format_of(name) in formats]
     if len(splits) < 2 or (unplaced and "train" not in splits):
         return names
     if unplaced:
@@ -197,10 +219,10 @@ def _files_of_split(source: Source, names: list[Path]) -> list[Path]:
             f"{listed(unplaced, limit=4)}. Choose the files with a glob."
         )
     split = source.choose_split(splits)
-    return [name for name in names if split_of[name] == split]
+    return [name for name in names if named[name] == split]
 
 
-def _split_of(name: Path) -> str | None:
+def split_of(name: Path) -> str | None:
     found = _word("(train)(?:ing)?|(test)|val|valid|validation|dev|eval").search(str(name))
     return found and (found[1] or found[2] or "validation").lower()
 

@@ -8,6 +8,7 @@ import xxhash
 
 from minitrain.batch import Batch
 from minitrain.config import Config
+from minitrain.data import preview
 from minitrain.data.order import Mixture, shuffled
 from minitrain.data.samples import ChatSamples, Samples, stack
 from minitrain.data.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ class TrainingData:
         self.tokenizer = tokenizer
         self._vocab_size, self._seq_len = vocab_size, config.training.seq_len
         self._mixture, self._training, self._validation = mixture, training, validation
+        self.has_chats = any(isinstance(samples, ChatSamples) for samples in training)
         self._validation_steps = config.validation.steps
         shuffles = config.data.shuffle and any(samples.count > 1 for samples in training)
         self._seed = config.training.seed if shuffles else None
@@ -80,7 +82,7 @@ class TrainingData:
         }
 
     def describe(self) -> list[str]:
-        """A line for each source, for the start-up summary."""
+        """For the start-up summary: a line for each source, the tokenizer and a sample."""
         lines = [_describe(samples) for samples in self._training]
         if len(lines) > 1:
             shares = map(float, self._mixture.shares)
@@ -91,7 +93,10 @@ class TrainingData:
             lines.append(
                 f"tokenizer: {self.tokenizer.name}, {self.tokenizer.vocab_size:,} ids{end}"
             )
-        return lines
+        # A chat's labels are the likelier to surprise.
+        shown = max(self._training, key=lambda samples: isinstance(samples, ChatSamples))
+        sample = preview.shortened(self._stack([(shown, 0)], [shown]), self.tokenizer)
+        return [*lines, f"sample (trained {preview.OPEN}so{preview.CLOSE}): {sample}"]
 
     def _stack(self, chosen: list[tuple[Samples, int]], sources: list[Samples]) -> Batch:
         masked = any(samples.masked for samples in sources)

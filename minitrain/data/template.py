@@ -1,117 +1,198 @@
-"""Render a conversation with a chat template, and find the assistant's part of the text."""
+"""A chat template, and its habits as a few made-up conversations show them."""
 
+import contextlib
 import json
+import os
 import re
-from datetime import datetime
+import uuid
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NoReturn
+from itertools import product
+from typing import Any, NamedTuple
 
-import jinja2.sandbox
-
-from minitrain.errors import DataError
+from minitrain.data.formats import loads
+from minitrain.data.sandbox import Refused, Sandbox
 
 Message = dict[str, Any]
 Span = tuple[int, int]
 
-# Unicode sets these aside for a program's own use, so no text should hold them.
-OPEN, CLOSE, MARK = "\ufdd0", "\ufdd1", "\ufdd2"
+# Letters and digits pass through every filter of a template, and no text holds these.
+NONCE = f"m{uuid.uuid4().hex[:12]}"
+MARK = re.compile(rf"{NONCE}(\d+|b|e)z")
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+
+QUESTION, ANSWER = "Probequestion", "Probeanswer"
+ASKS: Message = {"role": "user", "content": QUESTION}
+ANSWERS: Message = {"role": "assistant", "content": ANSWER}
+ARGUMENTS = {"key": ANSWER}
+SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": SCHEMA}}]
+
+
+def mark(name: int | str) -> str:
+    """A word that shows where a place in a message ends up in the rendered text."""
+    return f"{NONCE}{name}z"
+
+
+class Rendered(NamedTuple):
+    text: str
+    marks: dict[int, int]
+    """Where each numbered mark first stood."""
+    blocks: list[Span]
+    """The output of the template's {% generation %} blocks."""
+
+
+class CallForm(NamedTuple):
+    """One of the ways to store a message with tool calls."""
+
+    no_content: str  # "absent", "empty" or "null"
+    nested: bool  # the name and the arguments stand under "function"
+    as_text: bool  # the arguments are a string of JSON
+
+    def apply(self, message: Message) -> Message:
+        calls = []
+        for call in message["tool_calls"]:
+            function = {key: call[key] for key in ("name", "arguments") if key in call}
+            function = dict(call.get("function", function))
+            arguments = function.get("arguments", {})
+            if self.as_text and not isinstance(arguments, str):
+                function["arguments"] = json.dumps(arguments, ensure_ascii=False)
+            elif not self.as_text and isinstance(arguments, str):
+                function["arguments"] = loads(arguments.strip() or "{}", "a tool call")
+            rest = {key: value for key, value in call.items() if key not in function}
+            if self.nested:
+                calls.append(rest | {"type": "function", "function": function})
+            else:
+                calls.append((rest if "function" in call else call) | function)
+        message = message | {"tool_calls": calls}
+        if not message.get("content"):
+            message.pop("content", None)
+            if self.no_content != "absent":
+                message["content"] = "" if self.no_content == "empty" else None
+        return message
 
 
 class ChatTemplate:
-    """A template with the environment that `transformers` gives it."""
+    """`stops` are those of the `added_tokens` that are declared to end generation."""
 
-    def __init__(self, source: str, variables: dict[str, str], added_tokens: list[str]) -> None:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters |= {"tojson": _to_json, "generation": lambda text: OPEN + text + CLOSE}
-        environment.globals |= {
-            "raise_exception": _raise,
-            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-        }
+    def __init__(
+        self, source: str, variables: dict[str, str], added_tokens: list[str], stops: list[str]
+    ) -> None:
         # {% generation %} blocks become filter blocks that mark their output.
         source = GENERATION_TAG.sub(
             lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source
         )
-        try:
-            self._template = environment.from_string(source, globals=variables)
-        except jinja2.TemplateSyntaxError as error:
-            raise DataError(
-                f"The chat template is broken in line {error.lineno}: {error}"
-            ) from None
-        self._added_tokens = added_tokens
+        filters = {"generation": lambda text: mark("b") + text + mark("e")}
+        self._sandbox = Sandbox(source, variables, filters)
+        self.reads = self._sandbox.reads
+        self.added_tokens, self.stops = tuple(added_tokens), tuple(stops)
 
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         """The conversation's text. `prompt` adds the opening of the assistant's next turn."""
-        return self._marked(messages, tools, prompt).replace(OPEN, "").replace(CLOSE, "")
+        return self.run(messages, prompt, {"tools": tools}).text
 
-    def render_with_answers(self, messages: list[Message], tools: Any) -> tuple[str, list[Span]]:
-        """The text, and the span of each assistant's turn in it, end of turn included."""
-        marked = self._marked(messages, tools)
-        if OPEN not in marked:
-            turns = [turn for turn, said in enumerate(messages) if said["role"] == "assistant"]
-            return marked, [self._answer(marked, messages, tools, turn) for turn in turns]
-        text, spans = "", []
-        for number, part in enumerate(re.split(f"[{OPEN}{CLOSE}]", marked)):
-            if number % 2:
-                spans.append((len(text), len(text) + len(part)))
-            text += part
-        return text, spans
+    def run(self, messages: list[Message], prompt: bool, variables: dict[str, Any]) -> Rendered:
+        given = {"messages": messages, "add_generation_prompt": prompt}
+        parts = MARK.split(
+            self._sandbox.run({"tools": None, "documents": None} | variables | given)
+        )
+        marks: dict[int, int] = {}
+        blocks, opened, place = [], [], 0
+        for text, name in zip(parts[::2], parts[1::2]):
+            place += len(text)
+            if name == "b":
+                opened.append(place)
+            elif name != "e":
+                marks.setdefault(int(name), place)
+            elif opened:
+                blocks.append((opened.pop(), place))
+        return Rendered("".join(parts[::2]), marks, blocks)
 
     @cached_property
-    def turn_ends(self) -> tuple[str, str]:
-        """What closes an answer within a conversation, and what closes the last one."""
-        question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}
-        try:
-            self.render(opening := [question])
-        except DataError:  # some templates insist on a system message
-            opening = [{"role": "system", "content": "!"}, question]
-        last = self.render([*opening, answer]).partition(MARK)[2]
-        inner = self.render([*opening, answer, question]).partition(MARK)[2]
-        shared = _shared_start(inner, last)
-        return self._through_first_token(shared), self._through_first_token(last)
+    def header(self) -> str:
+        """What stands between a question and its answer, and is in the generation prompt too."""
+        asked = self._probe(prompt=True).partition(QUESTION)[2]
+        answered = self._probe(ANSWERS, ASKS).partition(QUESTION)[2]
+        return without_half_tag(shared_start(asked, answered))
 
-    def _through_first_token(self, text: str) -> str:
-        # What follows the end-of-turn token, such as a line break, is never the model's to say.
-        ends = [text.index(token) + len(token) for token in self._added_tokens if token in text]
-        return text[: min(ends, default=len(text))]
+    @cached_property
+    def trailer(self) -> str:
+        """What follows the last turn's closing token, such as a line break. No model says it."""
+        token = self._answer_ends[0]
+        return self._probe(ANSWERS).partition(ANSWER)[2].partition(token)[2] if token else ""
 
-    def _answer(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
-        prompt = self.render(messages[:turn], tools, prompt=True) if turn else ""
-        start = said_until = len(prompt) if prompt and text.startswith(prompt) else -1
-        # Swapping the content for a mark shows where it stands. A search for it could find a
-        # quotation, or nothing where the template trims it.
-        if isinstance(messages[turn].get("content"), str):
-            swapped = [*messages[:turn], messages[turn] | {"content": MARK}, *messages[turn + 1 :]]
-            before, mark, after = self.render(swapped, tools).partition(MARK)
-            if mark and start < 0:
-                start = said_until = len(_shared_start(before, text))
-            if mark and text.endswith(after):
-                said_until = max(start, len(text) - len(after))
-        if start < 0:
-            raise DataError(f"the chat template does not show where message {turn + 1} begins.")
-        closing = self.turn_ends[turn == len(messages) - 1]
-        found = text.find(closing, said_until)
-        return start, found + len(closing) if found >= 0 else said_until
+    @cached_property
+    def final_tokens(self) -> list[str]:
+        """Those with which a model hands back its turn: after an answer, and after tool calls."""
+        if not (answer_end := self._answer_ends[0]):
+            return []
+        for form, count in product(self.call_forms[:1], (2, 1)):
+            if text := self._probe_calls(form, count).removesuffix(self.trailer).rstrip():
+                return [answer_end, *filter(text.endswith, self.added_tokens)]
+        return [answer_end]
 
-    def _marked(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
-        try:
-            return self._template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=prompt
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise DataError(f"the chat template refused the conversation: {error}") from None
+    @cached_property
+    def closers(self) -> tuple[str, ...]:
+        """All tokens that may close an assistant's turn."""
+        return tuple(filter(None, {*self.stops, *self.final_tokens, *self._answer_ends}))
+
+    @cached_property
+    def _answer_ends(self) -> tuple[str, str]:
+        """The token that closes the last answer, and the one that closes the others."""
+        last = self._probe(ANSWERS).partition(ANSWER)[2]
+        inner = self._probe(ANSWERS, ASKS).partition(ANSWER)[2].partition(QUESTION)[0]
+        if token := self._closing_token(shared_start(last, inner)):
+            return token, token
+        token = self._closing_token(last)
+        return token, token and self._closing_token(inner)
+
+    def _closing_token(self, text: str) -> str:
+        found = [token for token in self.stops if token in text]
+        found = found or [token for token in self.added_tokens if token in text]
+        return min(found, key=lambda token: (text.index(token), -len(token)), default="")
+
+    @cached_property
+    def takes_parts(self) -> bool:
+        """Whether the content of users and assistants may be a list of parts."""
+        parts = [{"type": "text", "text": ANSWER}] * 2
+        text = self._probe(ANSWERS | {"content": parts}, ASKS | {"content": parts})
+        return text.count(ANSWER) == 4 and not re.search(rf"text['\"]: ?['\"]{ANSWER}", text)
+
+    @cached_property
+    def call_forms(self) -> list[CallForm]:
+        """Those in which a call is printed whole: not quoted twice, and not as Python prints it."""
+        texts = {}
+        for fields in product(("empty", "absent", "null"), (True, False), (False, True)):
+            text = self._probe_calls(form := CallForm(*fields), 1)
+            turn = text.rpartition(QUESTION)[2]
+            if ANSWER in turn and not re.search(r"None|\{'key|\\\"key", turn):
+                texts[form] = text
+        # Where objects work, a string has to give the same, or the template merely pastes it.
+        return [
+            f for f, text in texts.items() if text == texts.get(f._replace(as_text=False), text)
+        ]
+
+    def _probe_calls(self, form: CallForm, count: int) -> str:
+        calls = [{"id": f"call0000{n}", "name": "f", "arguments": ARGUMENTS} for n in range(count)]
+        return self._probe(form.apply({"role": "assistant", "tool_calls": calls}), tools=TOOLS)
+
+    def _probe(self, *messages: Message, tools: Any = None, prompt: bool = False) -> str:
+        """The text of a question and then these messages, or nothing if they are refused."""
+        for opening in ([ASKS], [{"role": "system", "content": "!"}, ASKS]):  # some insist on one
+            with contextlib.suppress(Refused):
+                return self.render([*opening, *messages], tools, prompt)
+        return ""
 
 
-def _shared_start(one: str, other: str) -> str:
-    differences = (place for place, (a, b) in enumerate(zip(one, other)) if a != b)
-    return one[: next(differences, len(other))]
+def any_of(tokens: Iterable[str]) -> str:
+    """A pattern for the longest of these at a place."""
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def shared_start(one: str, other: str) -> str:
+    return one if other.startswith(one) else os.path.commonprefix([one, other])  # noqa: RUF071
 
 
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def without_half_tag(text: str) -> str:
+    """<think> and </think> begin alike, but nothing of them is shared."""
+    return re.sub(r"<[^<>\s]*\Z", "", text)

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,46 +13,67 @@ import numpy as np
 import tokenizers
 import xxhash
 
-from minitrain.data.template import ChatTemplate
+from minitrain.data.corpus import VERSION
+from minitrain.data.template import ChatTemplate, any_of
 from minitrain.errors import DataError
 from minitrain.files import read_json
 
+logger = logging.getLogger(__name__)
+
 BYTES = "bytes"
+GENERATION_CONFIG = "generation_config.json"
 FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "additional_chat_templates/*.jinja",
 ]
+TOKEN_LISTS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens")
+TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
-    """`definition` is the text of tokenizer.json, and `settings` the table of its config."""
+    """`definition` is the text of tokenizer.json, and `settings` the table of its config.
 
-    def __init__(self, definition: str, settings: dict[str, Any], name: str) -> None:
-        self.name, self._settings = name, settings
+    `version` is that of the token format whose rules it follows.
+    """
+
+    def __init__(
+        self, definition: str, settings: dict[str, Any], name: str, version: int = VERSION
+    ) -> None:
+        self.name, self._settings, self.version = name, settings, version
+        self.generation_config: dict[str, Any] = {}
+        """The model's generation_config.json, which an export keeps."""
         self._backend = tokenizers.Tokenizer.from_str(definition)
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._definition = self._backend.to_str()
-        self.is_bytes = self._definition == _byte_definition()
-        self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
+        self._given = self._backend.to_str()
+        self.given_size: int = max(self._backend.get_vocab().values()) + 1
+        """The ids of tokenizer.json alone. A config may add some that a model never sees."""
 
         self._named = {
             key: token
             for key, value in settings.items()
-            if key.endswith("_token")
-            and isinstance(token := value.get("content") if isinstance(value, dict) else value, str)
+            if key.endswith("_token") and isinstance(token := _content(value), str)
         }
+        if version > 1:
+            self._add_listed_tokens()
+        added = self._backend.get_added_tokens_decoder()
+        self.vocab_size: int = max([self.given_size - 1, *added]) + 1
         before, after = self._tokens_around_text()
         self.bos_id = self._id_of("bos_token", default=before)
         self.eos_id = self._id_of("eos_token", default=after)
-        if settings.get("add_bos_token") and self.bos_id is not None:
-            before = before or [self.bos_id]
+        if settings.get("add_bos_token") and self.bos_id is not None and not before:
+            before = [self.bos_id]
+            self._put_around_text(before, after)
         self.document_start = before
         self.document_end = [] if self.eos_id is None else [self.eos_id]
+        self._definition = self._backend.to_str()
+        self.is_bytes = self._definition == _byte_definition()
+        self._identities: dict[bool, str] = {}
 
     @classmethod
     def of_bytes(cls) -> "Tokenizer":
@@ -61,12 +84,12 @@ class Tokenizer:
         folder = Path(path)
         if not (folder / "tokenizer.json").is_file():
             raise DataError(f"{folder} has no tokenizer.json.")
-        special = _read_table(folder / "special_tokens_map.json")
-        settings = {key: value for key, value in special.items() if key.endswith("_token")}
-        settings |= _read_table(folder / "tokenizer_config.json")
-        stops = _read_table(folder / "generation_config.json").get("eos_token_id")
-        if stops is not None:
-            settings["stop_token_ids"] = stops if isinstance(stops, list) else [stops]
+        special = read_table(folder / "special_tokens_map.json")
+        settings = {k: v for k, v in special.items() if k.endswith("_token") or k in TOKEN_LISTS}
+        if added := read_table(folder / "added_tokens.json"):
+            settings["added_tokens_decoder"] = {str(n): {"content": t} for t, n in added.items()}
+        settings |= read_table(folder / "tokenizer_config.json")
+        generation_config = read_table(folder / GENERATION_CONFIG)
         try:
             if (template := folder / "chat_template.jinja").is_file():
                 settings["chat_template"] = template.read_text("utf-8-sig")
@@ -77,29 +100,63 @@ class Tokenizer:
                     for name, path in files.items()
                 ]
             definition = (folder / "tokenizer.json").read_text("utf-8-sig")
-            return cls(definition, settings, name or str(path))
+            tokenizer = cls(definition, settings, name or str(path))
         except Exception as error:  # `tokenizers` raises the base class
             raise DataError(f"The tokenizer in {folder} cannot be read: {error}") from None
+        tokenizer.generation_config = generation_config
+        return tokenizer
+
+    def of_version(self, version: int) -> "Tokenizer":
+        """This tokenizer, with the rules of that version of the token format."""
+        if version == self.version:
+            return self
+        other = Tokenizer(self._given, self._settings, self.name, version)
+        other.generation_config = self.generation_config
+        return other
 
     def save(self, folder: str | Path) -> None:
         """Write the files that `from_folder` and `transformers.AutoTokenizer` read."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        settings = {key: value for key, value in self._settings.items() if key != "auto_map"}
+        # Left out is whatever would make `transformers` tokenise otherwise than training did.
+        unused = ["auto_map", "split_special_tokens", *(TOKEN_LISTS if self.version == 1 else ())]
+        settings = {key: value for key, value in self._settings.items() if key not in unused}
         settings |= self._named
+        if "add_bos_token" in settings:
+            settings["add_bos_token"] = bool(self.document_start)
+        if "added_tokens_decoder" in settings:
+            settings["added_tokens_decoder"] = {
+                id_: {key: getattr(token, key) for key in ("content", *TOKEN_FLAGS)}
+                for id_, token in sorted(self._backend.get_added_tokens_decoder().items())
+            }
         # This class follows tokenizer.json to the letter, as training did.
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         settings["model_input_names"] = ["input_ids", "attention_mask"]
         settings.setdefault("clean_up_tokenization_spaces", False)
         (folder / "tokenizer.json").write_text(self._definition, "utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), "utf-8")
+        if self.generation_config:
+            text = json.dumps(self.generation_config, indent=2)
+            (folder / GENERATION_CONFIG).write_text(text, "utf-8")
 
     def identity(self, chat: bool) -> str:
         """A digest of all that decides the tokens of documents, or of conversations too."""
-        parts: list[Any] = [self._definition, self.document_start, self.document_end]
-        if chat:
-            parts += [self._settings.get("chat_template"), self._named]
-        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+        if chat not in self._identities:
+            definition = self._given if self.version == 1 else self._definition
+            parts: list[Any] = [definition, self.document_start, self.document_end]
+            if chat:
+                parts += [self._settings.get("chat_template"), self._named]
+            text = json.dumps(parts, sort_keys=True)
+            self._identities[chat] = xxhash.xxh3_128_hexdigest(text.encode())
+        return self._identities[chat]
+
+    def special_token_in(self, text: str) -> str | None:
+        found = self._special_names.search(text)
+        return found[0] if found else None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, with the names of special tokens."""
+        return self._backend.decode(ids, skip_special_tokens=False)
 
     def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
         """Each text's own tokens, on all cores. The name of a special token is only text here."""
@@ -134,13 +191,21 @@ class Tokenizer:
         if rest := self._backend.decode(shown + pending)[len(self._backend.decode(shown)) :]:
             yield rest
 
+    @property
+    def declared_stop_ids(self) -> list[int]:
+        # Checkpoints with version 1 of the token format keep them in the tokenizer's config.
+        stops = self.generation_config.get("eos_token_id", self._settings.get("stop_token_ids"))
+        stops = stops if isinstance(stops, list) else [stops]
+        return sorted({*self.document_end, *(stop for stop in stops if isinstance(stop, int))})
+
     @cached_property
     def stop_ids(self) -> list[int]:
         """The tokens that end a text or a turn."""
-        stops = {*self.document_end, *self._settings.get("stop_token_ids", [])}
-        with contextlib.suppress(DataError):  # without a usable template there are no turns
-            closing = self.template().turn_ends[1]
-            stops |= {id_ for id_, token in self._added.items() if closing.endswith(token)}
+        stops = set(self.declared_stop_ids)
+        for with_tools in (False, True):
+            with contextlib.suppress(DataError):  # without a usable template there are no turns
+                final = self.template(with_tools).final_tokens
+                stops |= {id_ for id_, token in self._added.items() if token in final}
         return sorted(stops)
 
     @property
@@ -163,8 +228,9 @@ class Tokenizer:
         if isinstance(sources, list):
             sources = {entry["name"]: entry["template"] for entry in sources}
         named = sources if isinstance(sources, dict) else {"default": sources}
+        stops = [self._added[id_] for id_ in self.declared_stop_ids if id_ in self._added]
         return {
-            name: ChatTemplate(source, self._named, list(self._added.values()))
+            name: ChatTemplate(source, self._named, list(self._added.values()), stops)
             for name, source in named.items()
             if source and name in ("default", "tool_use")
         }
@@ -173,6 +239,11 @@ class Tokenizer:
     def _added(self) -> dict[int, str]:
         added = self._backend.get_added_tokens_decoder()
         return {id_: token.content for id_, token in added.items() if token.content.strip()}
+
+    @cached_property
+    def _special_names(self) -> re.Pattern[str]:
+        added = self._backend.get_added_tokens_decoder().values()
+        return re.compile(any_of([t.content for t in added if t.special and t.content.strip()]))
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
@@ -186,6 +257,48 @@ class Tokenizer:
         definition = json.loads(self._definition) | {"post_processor": None}
         return tokenizers.Tokenizer.from_str(json.dumps(definition))
 
+    def _add_listed_tokens(self) -> None:
+        """Those that only the config names. `transformers` adds them, in this order."""
+        known = {t.content: t for t in self._backend.get_added_tokens_decoder().values()}
+        by_id = self._settings.get("added_tokens_decoder") or {}
+        by_id = dict(sorted((int(id_), entry) for id_, entry in by_id.items()))
+        special = list(self._named.values())
+        for key in TOKEN_LISTS[1:]:
+            entries = self._settings.get(key) or []
+            special += map(_content, entries.values() if isinstance(entries, dict) else entries)
+        new = {}
+        for entry in by_id.values():
+            flags = {key: entry[key] for key in TOKEN_FLAGS if key in entry}
+            if entry["content"] in special and entry["content"] not in known:
+                flags["special"] = True
+            token, old = (
+                tokenizers.AddedToken(entry["content"], **flags),
+                known.get(entry["content"]),
+            )
+            if old is None or any(getattr(old, key) != value for key, value in flags.items()):
+                new[token.content] = token
+        for content in special:
+            if content and content not in known:
+                new.setdefault(content, tokenizers.AddedToken(content, special=True))
+        self._backend.add_tokens(list(new.values()))
+        for id_, entry in by_id.items():
+            if (found := self._backend.token_to_id(entry["content"])) != id_:
+                logger.warning(
+                    f"{self.name}: tokenizer_config.json gives {entry['content']} the id {id_}, "
+                    f"but it has {found}, here as in transformers. Do the files belong together?"
+                )
+                break
+
+    def _put_around_text(self, before: list[int], after: list[int]) -> None:
+        """Into tokenizer.json itself, since `transformers` 5 ignores `add_bos_token` beside one."""
+        around = [
+            {"id": name, "ids": ids, "tokens": list(map(self._backend.id_to_token, ids))}
+            for name, ids in (("before", before), ("after", after))
+        ]
+        self._backend.post_processor = tokenizers.processors.TemplateProcessing(
+            "before $A after", "before $A after before:1 $B:1 after:1", around
+        )
+
     def _tokens_around_text(self) -> tuple[list[int], list[int]]:
         probe = self._backend.encode("a")
         own = [place for place, added in enumerate(probe.special_tokens_mask) if not added]
@@ -196,6 +309,11 @@ class Tokenizer:
         return next(iter(default), None) if named is None else named
 
 
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+@cache
 def _byte_definition() -> str:
     # The byte-level alphabet keeps printable bytes, and gives the others stand-ins in order.
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -210,5 +328,5 @@ def _byte_definition() -> str:
     return backend.to_str()
 
 
-def _read_table(path: Path) -> dict[str, Any]:
+def read_table(path: Path) -> dict[str, Any]:
     return read_json(path, DataError) if path.exists() else {}

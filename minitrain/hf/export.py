@@ -63,11 +63,10 @@ class Export:
         if tokenizer:
             config = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id} | config
             tokenizer.save(out)
-            stops = {
-                "bos_token_id": config["bos_token_id"],
-                "eos_token_id": sorted(tokenizer.stop_ids) or None,
-            }
-            (out / "generation_config.json").write_text(json.dumps(stops, indent=2))
+            generation = {"bos_token_id": config["bos_token_id"]} | tokenizer.generation_config
+            generation.pop("_from_model_config", None)  # or config.json's ids would prevail
+            generation["eos_token_id"] = tokenizer.stop_ids or None
+            (out / "generation_config.json").write_text(json.dumps(generation, indent=2))
         (out / "config.json").write_text(json.dumps(config, indent=2))
         if len(self.files) > 1:
             places = {

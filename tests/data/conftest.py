@@ -1,5 +1,7 @@
 import json
 import os
+import re
+from itertools import groupby
 from pydoc_data.topics import topics
 
 import pytest
@@ -7,7 +9,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from minitrain.config import from_settings
-from minitrain.data import load_data, load_tokenizer
+from minitrain.data import Tokenizer, load_data, load_tokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|turn|>", "<|end|>"]
 WORDS = (
@@ -66,6 +68,41 @@ def tokenizer_folder(tmp_path, backends):
         return folder
 
     return write
+
+
+@pytest.fixture
+def chat_folder(tmp_path):
+    """Writes a tokenizer of bytes with this template, whose `<|tags|>` are special tokens."""
+
+    def write(template, stops=(), special=True):
+        folder = tmp_path / "chat-tokenizer"
+        Tokenizer.of_bytes().save(folder)
+        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tags = sorted(set(re.findall(r"<\|\w+\|>", template))) if special else []
+        backend.add_special_tokens(["<s>", "</s>", *tags])
+        backend.save(str(folder / "tokenizer.json"))
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+        settings |= {"bos_token": "<s>", "eos_token": "</s>"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        stop_ids = [backend.token_to_id(stop) for stop in ("</s>", *stops)]
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
+        return folder
+
+    return write
+
+
+@pytest.fixture
+def trained_parts(load, jsonl, chat_folder):
+    """The text of each stretch of labels that these records give with this template."""
+
+    def trained_parts(template, *records, **options):
+        folder = chat_folder(template, **options)
+        data = load(jsonl(records), seq_len=2000, model__hf_assets_path=folder)
+        decode = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).decode
+        runs = groupby(data.batch(0, 1)["labels"][0].tolist(), lambda label: label >= 0)
+        return [decode(list(labels), skip_special_tokens=False) for has, labels in runs if has]
+
+    return trained_parts
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 from minitrain.cli import prepare
 from minitrain.data import cache
 from minitrain.errors import ConfigError, DataError
+from tests.data.chats import NO_END, bot, record, user
 
 
 @pytest.fixture
@@ -43,6 +44,14 @@ def test_the_cache_follows_the_file_the_tokenizer_and_the_settings(
     jsonl([{"text": "def", "title": "xyz"}])
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert bytes(tokens_of(path)) == b"def"
+
+
+def test_the_cache_follows_the_stop_tokens(trained_parts, load, chat_folder, tmp_path):
+    stored = record(user("1"), bot("A"), user("2"))
+    assert trained_parts(NO_END, stored) == ["A"]
+    folder = chat_folder(NO_END, stops=["<|user|>"])
+    batch = load(tmp_path / "rows.jsonl", seq_len=9, model__hf_assets_path=folder).batch(0, 1)
+    assert (batch["labels"] >= 0).sum() == 2
 
 
 def test_a_limit_ends_the_reading(tokens_of, jsonl):

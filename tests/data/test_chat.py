@@ -37,8 +37,12 @@ TEMPLATES = {
     ),
     "rewrites earlier turns": (
         "{% for m in messages %}{{ '<|turn|>' }}{% if loop.last and m.role == 'user' %}Now: "
-        "{% endif %}{{ m.content }}<|end|>{% endfor %}",
+        "{% endif %}{{ m.content }}<|end|>{% endfor %}{{ '<|turn|>' if add_generation_prompt }}",
         "{}<|end|>",
+    ),
+    "no generation prompt": (
+        "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}",
+        "<|turn|>{}<|end|>",
     ),
     "a tag in a comment": ("{# {% generation %} #}" + TURNS, "{}<|end|>"),
     "no special tokens": (
@@ -173,8 +177,11 @@ def test_text_in_a_mixture_with_chats_keeps_its_labels(load, jsonl):
         (chat("a", "b"), "{% for %}", "template is broken"),
         (chat("a", "b" * 99), TURNS, "too long.*needs 1"),
         (chat("a", "b"), "x{% generation %}{% endgeneration %}", "shows no answer: 1"),
-        (chat("a"), TURNS, 'no "assistant" message: 1'),
-        ([{"from": "human", "value": "a"}], TURNS, 'line 1.*"role" and "content"'),
+        (chat("a"), TURNS, 'no "assistant" message to train: 1'),
+        ([{"who": "human", "says": "a"}], TURNS, 'line 1.*"role" and "content"'),
+        ([*chat("a"), {"role": "assistant", "text": "b"}], TURNS, 'line 1.*"role" and "content"'),
+        ([*chat("a"), chat("a", "b")[1] | {"weight": 0.5}], TURNS, 'line 1.*"weight": 0.5'),
+        ([*chat("a"), {"role": "assistant", "tool_calls": "sky"}], TURNS, 'line 1.*"tool_calls"'),
         ("hello", TURNS, "line 1.*neither a list nor JSON"),
     ],
 )

@@ -26,6 +26,8 @@ TEXTS = [
 ]
 BYTES = list("".join(TEXTS).encode())
 BOM = b"\xef\xbb\xbf"
+# A frame that asks for a window of 2 GiB, as `zstd --long=31` writes to a pipe, with one raw block.
+LONG_WINDOW = b"\x28\xb5\x2f\xfd\x00" + bytes([21 << 3, 5 << 3 | 1, 0, 0]) + b"hello"
 COMPRESS = {
     "": bytes,
     ".gz": gzip.compress,
@@ -136,7 +138,7 @@ def test_a_table_is_read_whatever_else_it_holds(tokens_of, tmp_path):
 def test_skipped_rows_are_counted_aloud_also_from_the_cache(load, jsonl, caplog):
     path = jsonl(["", "enough text", {"text": None}])
     load(path), load(path)
-    assert caplog.messages == ["rows.jsonl: skipped empty records: 2."] * 2
+    assert caplog.messages == [f"rows.jsonl: skipped empty records: 2 (first: {path}, line 1)."] * 2
 
 
 @pytest.mark.parametrize(
@@ -162,8 +164,13 @@ def test_skipped_rows_are_counted_aloud_also_from_the_cache(load, jsonl, caplog)
         ("a.parquet", b"not parquet", "cannot be read"),
         ("a.tar.gz", b"", "Unpack"),
         ("a.dump", b'{"text": "ab"}', "JSON Lines or plain text"),
-        ("a.bin", b"a\0b\0c\0", r"\.npy"),
+        ("a.pt", b"a\0b\0c\0", r"\.npy"),
+        ("a.txt.zst", LONG_WINDOW, "long window.*zstd -d --long=31"),
+        ("a.jsonl", b'{"text": "a", "x": ' + b"[" * 257 + b"]" * 257 + b"}", "line 1.*256 levels"),
+        ("a.json", b"[" * 100_000, "nested more than 256"),
+        ("a.csv", b"messages\n" + b"[" * 100_000, "line 2.*nested more than 256"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_broken_file_is_named_with_the_cause(load, file, tmp_path, name, content, words):
     with pytest.raises(DataError, match=f"{name}.*{words}"):
@@ -253,6 +260,15 @@ def test_a_link_back_into_the_folder_repeats_nothing(file, tokens_of):
     folder = file("set/a.txt", b"ab").parent
     (folder / "loop").symlink_to(folder)
     assert bytes(tokens_of(folder)) == b"ab"
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.txt", "*/**/*.txt"])
+def test_a_linked_folder_is_read_once_and_loops_end(file, tokens_of, tmp_path, pattern):
+    real = file("set/real/a.txt", b"ab").parent
+    outside = file("outside/b.txt", b"cd").parent
+    for link, target in {"../same": real, "up": real.parent, "loop": real, "x": outside}.items():
+        (real / link).symlink_to(target)
+    assert bytes(tokens_of(tmp_path / "set" / pattern)) == b"abcd"
 
 
 def test_validation_has_its_own_column_and_warns_of_the_training_data(load, jsonl, caplog):

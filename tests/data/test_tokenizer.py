@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 
 from minitrain.data import Tokenizer, encode
 from minitrain.data.documents import Text
+from minitrain.data.notes import Notes
 from minitrain.errors import DataError
 
 STYLES = ["byte-level", "split", "prefix-space"]
@@ -44,7 +44,7 @@ def test_no_cut_changes_the_tokens(tokenizer_folder, backends, monkeypatch, styl
     def check(random, block):
         text = "".join(random.choices(FRAGMENTS, k=500))
         document = Text("", [text[at : at + block] for at in range(0, len(text), block)])
-        blocks = encode.encode(iter([document]), tokenizer, None, Counter())
+        blocks = encode.encode(iter([document]), tokenizer, None, Notes())
         tokens = np.concatenate([block.tokens for block in blocks]).tolist()
         assert tokens == [*backends[style].encode(text).ids, 2]
 

@@ -1,0 +1,98 @@
+"""Turn a message as people store it into the form that a template takes."""
+
+from typing import Any
+
+from minitrain.data.formats import loads
+from minitrain.data.notes import Notes
+from minitrain.data.template import CallForm, ChatTemplate, Message
+from minitrain.errors import DataError
+
+REASONING = ("reasoning_content", "thinking", "reasoning")
+TOOL_ROLES = ("tool", "ipython")
+ROLES = {"system", "developer", "user", "assistant", *TOOL_ROLES}
+ALIASES = {
+    **dict.fromkeys(["human", "prompter"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "bot", "ai", "model"], "assistant"),
+    **dict.fromkeys(["function", "observation", "function_response"], "tool"),
+}
+
+
+def usual_role(role: str) -> str:
+    name = role.strip().lower()
+    return name if name in ROLES else ALIASES.get(name, role)
+
+
+def is_trained(message: Message) -> bool:
+    weight = message.get("weight", 1)
+    if weight not in (0, 1):
+        raise DataError(f'a message has "weight": {weight!r:.20}. It can be 0 or 1.')
+    return message["role"] == "assistant" and weight == 1
+
+
+def adapt(stored: Message, template: ChatTemplate, notes: Notes, place: str) -> Message:
+    message = stored | {"role": usual_role(stored["role"])}
+    if message["role"] not in ROLES:
+        advice = 'Only what "assistant" says is trained.'
+        notes.add(f'messages with the unknown role "{stored["role"]:.40}"', place, advice)
+    elif message["role"] != stored["role"]:
+        notes.add(f'messages whose role "{stored["role"]}" is read as "{message["role"]}"', place)
+
+    # Templates disagree about the name, so each finds it under its own.
+    thoughts = [message.pop(key) for key in REASONING if key in message]
+    if thoughts:
+        message |= dict.fromkeys(REASONING, next(filter(None, thoughts), ""))
+
+    if isinstance(message.get("content"), list):
+        message["content"] = _content(message, template, notes, place)
+
+    if call := message.pop("function_call", None):  # OpenAI's older form
+        message["tool_calls"] = [{"type": "function", "function": call}]
+    if message.get("tool_calls"):
+        return _with_calls(message, template)
+    message.pop("tool_calls", None)  # templates take even an empty list for a call
+    if message.get("content") is None:
+        message["content"] = ""
+    if message["role"] == "assistant" and not (message["content"] or any(thoughts)):
+        notes.add("empty answers", place)
+    return message
+
+
+def _content(message: Message, template: ChatTemplate, notes: Notes, place: str) -> Any:
+    parts = message["content"]
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    is_text = [isinstance(text, str) for text in texts]
+    if message["role"] in TOOL_ROLES and not all(is_text):
+        return parts  # a tool may return any list
+    if template.takes_parts and message["role"] in ("user", "assistant"):
+        if not all(known or "thinking" in str(part) for known, part in zip(is_text, parts)):
+            notes.add("messages with parts that are not text, such as images", place)
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    if not all(is_text):
+        notes.add("messages that lose their parts that are not text, such as images", place)
+    return "".join(text for text in texts if isinstance(text, str))
+
+
+def _with_calls(message: Message, template: ChatTemplate) -> Message:
+    """In the form nearest to the stored one that the template prints correctly."""
+    try:
+        if isinstance(message["tool_calls"], str):
+            message["tool_calls"] = loads(message["tool_calls"], "a tool call")
+        if isinstance(message["tool_calls"], dict):
+            message["tool_calls"] = [message["tool_calls"]]
+        first = message["tool_calls"][0]
+        stored = CallForm(
+            no_content="absent" if message.get("content") is None else "empty",
+            nested="function" in first,
+            as_text=isinstance(first.get("function", first).get("arguments"), str),
+        )
+        form = min(
+            template.call_forms,
+            key=lambda form: sum(ours != theirs for ours, theirs in zip(form, stored)),
+            default=stored._replace(no_content="empty"),
+        )
+        return form.apply(message)
+    except (ValueError, TypeError, AttributeError, LookupError) as error:
+        raise DataError(
+            f'"tool_calls" must be a list of objects with a name and arguments in JSON, but it is '
+            f"{message['tool_calls']!r:.100} ({error})."
+        ) from None

@@ -1,0 +1,83 @@
+import pytest
+
+from minitrain.cli import prepare
+from minitrain.errors import DataError
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Writes these files, of which the first holds `aaaaa`, the second `bbbbb`, and so on."""
+
+    def write(names):
+        for name, letter in zip(names.split(), "abcd"):
+            (path := tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f'{{"text": "{letter * 5}"}}')
+        return tmp_path / "set"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "corpus.jsonl val.jsonl test.jsonl",
+        "corpus.jsonl Valid-00000-of-00001.jsonl",
+        "corpus.jsonl testset.jsonl",
+        "train.jsonl holdout.jsonl",
+        "web/a.jsonl eval/a.jsonl",
+        "train_data/a.jsonl train_data/val.jsonl",
+    ],
+)
+def test_a_folder_with_held_out_files_is_refused(load, folder, names):
+    with pytest.raises(DataError, match=f"{names.split()[1]}.*named as held-out data"):
+        load(folder(names))
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        ("corpus.jsonl wiki_val.jsonl", ""),
+        ("test.jsonl", ""),
+        ("train.jsonl val.jsonl", "*.jsonl"),
+        ("a/x.jsonl test/x.jsonl", "*/x.jsonl"),
+    ],
+)
+def test_what_may_be_held_out_is_not_trained_in_silence(load, folder, caplog, names, pattern):
+    load(folder(names) / pattern)
+    assert f"training on {names.split()[-1]}" in caplog.text
+
+
+def test_a_split_that_the_user_names_is_their_choice(load, folder, caplog):
+    top = folder("test/a.jsonl")
+    load(top / "test/*.jsonl"), load(top, data__subset="test"), load(top, data__split="test")
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("enable", [True, False])
+@pytest.mark.parametrize("pattern", ["", "*.jsonl"])
+def test_the_validation_file_is_left_out(tokens_of, folder, tmp_path, caplog, pattern, enable):
+    top = folder("one.jsonl two.jsonl")
+    (tmp_path / "link.jsonl").symlink_to(top / "two.jsonl")
+    keys = {"validation__enable": enable, "validation__dataset": tmp_path / "link.jsonl"}
+    assert bytes(tokens_of(top / pattern, **keys)) == b"aaaaa"
+    assert "not training on two.jsonl" in caplog.text
+
+
+def test_one_folder_serves_training_and_validation(load, tokens_of, folder):
+    top = folder("corpus.jsonl val.jsonl")
+    keys = {"validation__enable": True, "validation__dataset": top}
+    assert bytes(tokens_of(top, **keys)) == b"aaaaa"
+    assert bytes(next(load(top, **keys).validation_batches(9))["labels"][0].tolist()) == b"bbbb"
+
+
+def test_a_source_that_validation_reads_whole_is_reported(load, folder, caplog):
+    top = folder("one.jsonl two.jsonl")
+    load(top / "two.jsonl", validation__enable=True, validation__dataset=top)
+    assert "both read two.jsonl. It is not held out" in caplog.text
+
+
+def test_prepare_leaves_the_validation_file_out(tokens_of, folder, tmp_path):
+    top = folder("one.jsonl two.jsonl")
+    arguments = [f"--training.dataset={top}", f"--validation.dataset={top / 'two.jsonl'}"]
+    prepare.main([*arguments, "--output", str(tmp_path / "out")])
+    assert bytes(tokens_of(tmp_path / "out")) == b"aaaaa"

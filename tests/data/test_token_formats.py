@@ -1,0 +1,72 @@
+"""What was stored in each version of the token format keeps working.
+
+Each archive was written by the code of its version: a prepared folder, the cache entry of a hub
+source, and in runs.json the record and first labels of a run on each source. Never rewrite one.
+"""
+
+import json
+import re
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from minitrain.data.corpus import VERSION
+
+VERSIONS = range(1, VERSION + 1)
+KEYS = {"seq_len": 100, "data__max_tokens": 500, "model__hf_assets_path": "tokenizer"}
+
+
+@pytest.fixture
+def unpack(tmp_path, monkeypatch):
+    def unpack(version):
+        with zipfile.ZipFile(Path(__file__).parent / "token_formats" / f"{version}.zip") as archive:
+            archive.extractall(tmp_path)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(
+            "datasets.load_dataset", None
+        )  # the hub source must come from the cache
+        Path("texts/link").unlink(missing_ok=True)
+        Path("texts/link").symlink_to("real")
+        return json.loads(Path("runs.json").read_text())
+
+    return unpack
+
+
+def labels_of(data):
+    return data.batch(0, 5)["labels"].tolist()
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_run_goes_on_as_it_began(load, unpack, version):
+    for dataset, run in unpack(version).items():
+        record = run["record"]
+        for _ in range(2):  # the second time, from a checkpoint of today's code
+            data = load(dataset, recorded=record, **KEYS)
+            record = data.record
+            assert record["fingerprint"] == run["record"]["fingerprint"], dataset
+            assert labels_of(data) == run["labels"], dataset
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_prepared_folder_serves_a_new_run(load, unpack, caplog, version):
+    run = unpack(version)["prepared"]
+    assert labels_of(load("prepared", **KEYS)) == run["labels"]
+    assert labels_of(load("prepared", seq_len=100, data__max_tokens=500)) == run["labels"]
+    assert re.search(r"prepared: skipped empty \w+: 1", caplog.text)
+    assert ("Prepare it again" in caplog.text) == (version == 1)
+
+
+def test_a_new_run_does_not_get_the_old_labels(load, unpack, caplog):
+    new, old = (unpack(version)["chats.jsonl"] for version in (2, 1))
+    assert labels_of(load("chats.jsonl", recorded=old["record"], **KEYS)) == old["labels"]
+    assert "goes on as it began, with the tokens of format 1" in caplog.text
+    assert labels_of(load("chats.jsonl", **KEYS)) == new["labels"] != old["labels"]
+
+
+def test_an_old_run_on_other_data_takes_the_new_rules(load, unpack):
+    recorded = unpack(1)["chats.jsonl"]["record"]
+    keys = KEYS | {"recorded": recorded, "checkpoint__allow_data_change": True}
+    assert load("chats.jsonl", **keys).record["fingerprint"] == recorded["fingerprint"]
+    Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace("Four", "4"))
+    assert load("chats.jsonl", **keys).record == load("chats.jsonl", **KEYS).record

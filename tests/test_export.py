@@ -1,0 +1,135 @@
+"""A Hugging Face folder's tokenizer and settings, on their way in and out."""
+
+import json
+from unittest import mock
+
+import huggingface_hub
+import pytest
+import tokenizers
+import transformers
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
+
+from minitrain.cli import prepare
+from minitrain.config import from_settings
+from minitrain.data import Tokenizer, load_data, load_tokenizer
+from minitrain.errors import ConfigError
+from minitrain.hf import hub
+from minitrain.hf.export import Export
+from minitrain.models import build_model
+from minitrain.models.info import ModelInfo
+
+TEMPLATE = "{% for m in messages %}<|open|>{{ m.content }}<|close|>{% endfor %}"
+TEXT = "<|open|>Hi <|close|> there</s>"
+MARKS = ["<|open|>", "<|close|>"]
+
+
+def write_tokenizer(folder, **settings):
+    """Of bytes, with <s> and </s> as 256 and 257."""
+    Tokenizer.of_bytes().save(folder)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(["<s>", "</s>"])
+    backend.save(str(folder / "tokenizer.json"))
+    named = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | settings))
+    return folder
+
+
+def export(tokenizer, out):
+    model = build_model(from_settings({}).model)
+    out.mkdir()
+    Export(ModelInfo.of(model, 8), "float32").write_the_rest(out, tokenizer)
+    return out
+
+
+def listed(**flags):
+    return {str(id_): {"content": mark, **flags} for id_, mark in enumerate(MARKS, 258)}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"added_tokens_decoder": listed(special=True, normalized=False)},
+        {"added_tokens_decoder": listed(special=False, lstrip=True, rstrip=True)},
+        {"additional_special_tokens": MARKS},
+        {"extra_special_tokens": MARKS},
+        {"eos_token": "<|close|>", "pad_token": "<|open|>"},
+    ],
+    ids=["decoder", "stripping", "additional", "extra", "named"],
+)
+def test_tokens_that_only_the_config_lists_are_those_of_transformers(tmp_path, settings):
+    folder = write_tokenizer(tmp_path / "in", **settings)
+    expected = transformers.AutoTokenizer.from_pretrained(folder)(TEXT)["input_ids"]
+    ours = Tokenizer.from_folder(folder)
+    assert ours.encode_rendered([TEXT])[0].ids == expected
+    assert {258, 259} < set(expected)
+    out = export(ours, tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(out)(TEXT)["input_ids"] == expected
+    assert Tokenizer.from_folder(out).identity(chat=True) == ours.identity(chat=True)
+
+
+def test_a_listed_token_that_gets_another_id_is_reported(tmp_path, caplog):
+    listed = {"300": {"content": "<|open|>", "special": True}}
+    Tokenizer.from_folder(write_tokenizer(tmp_path, added_tokens_decoder=listed))
+    assert "gives <|open|> the id 300, but it has 258" in caplog.text
+
+
+def test_listed_tokens_may_lie_past_a_model_that_never_sees_them(tmp_path):
+    folder = write_tokenizer(tmp_path, additional_special_tokens=MARKS)
+    (tmp_path / "a.txt").write_text("some text")
+    keys = {"training.dataset": str(tmp_path / "a.txt"), "training.seq_len": 9}
+    config = from_settings(keys | {"model.hf_assets_path": str(folder)})
+    batch = load_data(config, load_tokenizer(config), 258, 1).batch(0, 1)
+    assert batch["labels"].tolist() == [[*b"ome text", 257]]
+
+
+@pytest.mark.parametrize(("adds", "begin"), [(True, [256]), (False, [])])
+def test_an_export_begins_a_text_as_training_did(tmp_path, adds, begin):
+    ours = Tokenizer.from_folder(write_tokenizer(tmp_path / "in", add_bos_token=adds))
+    theirs = transformers.AutoTokenizer.from_pretrained(out := export(ours, tmp_path / "out"))
+    assert theirs("Hi")["input_ids"] == ours.encode_prompt("Hi") == [*begin, *b"Hi"]
+    theirs.save_pretrained(tmp_path / "again")
+    for folder in (out, tmp_path / "again"):
+        assert Tokenizer.from_folder(folder).document_start == begin
+
+
+def test_an_export_of_a_format_1_run_adds_no_token(tmp_path):
+    folder = write_tokenizer(tmp_path / "in", added_tokens_decoder=listed(special=True))
+    out = export(Tokenizer.from_folder(folder).of_version(1), tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(out)("<|open|>")["input_ids"] == [
+        *b"<|open|>"
+    ]
+
+
+@pytest.mark.parametrize("key", ["model.from_pretrained", "model.hf_assets_path", "prepared"])
+def test_an_export_keeps_the_sampling_settings(tmp_path, key):
+    settings = {"chat_template": TEMPLATE, "additional_special_tokens": MARKS}
+    model = write_tokenizer(tmp_path / "model", **settings)
+    sampling = {"do_sample": True, "temperature": 0.6, "top_k": 20, "pad_token_id": 257}
+    stored = sampling | {"eos_token_id": 257, "_from_model_config": True}
+    (model / "generation_config.json").write_text(json.dumps(stored))
+    keys = {"model.from_pretrained": str(model)}
+    if key == "model.hf_assets_path":  # a copy of the tokenizer, as for a template of one's own
+        keys[key] = str(write_tokenizer(tmp_path / "copy", **settings))
+    elif key == "prepared":
+        for _ in range(2):
+            prepare.main([f"--model.from_pretrained={model}", f"--output={tmp_path / key}"])
+        keys = {"training.dataset": str(tmp_path / key)}
+    load_tokenizer(from_settings(keys)).save(tmp_path / "checkpoint")
+    out = export(Tokenizer.from_folder(tmp_path / "checkpoint"), tmp_path / "out")
+    theirs = transformers.GenerationConfig.from_pretrained(out)
+    assert {name: getattr(theirs, name) for name in sampling} == sampling
+    assert theirs.eos_token_id == [257, 259]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_gated_model_says_what_to_do(monkeypatch, wrapped):
+    def download(name, **options):
+        response = mock.Mock(status_code=401, headers={})
+        gated = GatedRepoError("401 Client Error.\n\nCannot access it.", response=response)
+        if wrapped:
+            raise LocalEntryNotFoundError("An error happened.") from gated
+        raise gated
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(ConfigError, match=r"gated.*licence at \S+/some/model.*hf auth login"):
+        hub.read_config("some/model")
