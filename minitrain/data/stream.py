@@ -1,4 +1,4 @@
-"""The run's endless order of training rows, and its validation rows."""
+"""The run's endless order of training sequences, and its validation sequences."""
 
 import json
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import xxhash
 
 from minitrain.batch import Batch
 from minitrain.config import Config
+from minitrain.data import preview
 from minitrain.data.order import Mixture, shuffled
 from minitrain.data.samples import ChatSamples, Samples, stack
 from minitrain.data.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ class TrainingData:
         self.tokenizer = tokenizer
         self._vocab_size, self._seq_len = vocab_size, config.training.seq_len
         self._mixture, self._training, self._validation = mixture, training, validation
+        self.has_chats = any(isinstance(samples, ChatSamples) for samples in training)
         self._validation_steps = config.validation.steps
         shuffles = config.data.shuffle and any(samples.count > 1 for samples in training)
         self._seed = config.training.seed if shuffles else None
@@ -45,10 +47,10 @@ class TrainingData:
             "validation_fraction": config.validation.fraction,
             "hub_limits": hub_limits,
         }
-        """What a checkpoint keeps. Two runs see the same rows if their fingerprints are equal."""
+        """What a checkpoint keeps. Two runs see the same data if their fingerprints are equal."""
 
     def batch(self, position: int, rows: int) -> Batch:
-        """The rows from `position` on, in the global order."""
+        """`rows` sequences from `position` on, in the global order."""
         chosen = []
         for source, turn in map(self._mixture.locate, range(position, position + rows)):
             samples = self._training[source]
@@ -62,7 +64,7 @@ class TrainingData:
         """Every validation label once, or the first `validation.steps` batches of them."""
         if not self._validation:
             return
-        # Weighted by its rows, each source comes exactly once, and a short pass sees them all.
+        # Weighted by its size, each source comes exactly once, and a short pass sees them all.
         counts = [samples.count for samples in self._validation]
         order, total = Mixture(counts), sum(counts)
         if self._validation_steps > 0:
@@ -73,14 +75,14 @@ class TrainingData:
             yield self._stack(chosen, self._validation)
 
     def progress(self, position: int) -> dict[str, tuple[int, float]]:
-        """Each source's tokens, padding included, and epochs in the first `position` rows."""
+        """Each source's tokens, padding included, and epochs in the first `position` sequences."""
         return {
-            samples.name: (rows * self._seq_len, rows / samples.count)
-            for samples, rows in zip(self._training, self._mixture.counts(position))
+            samples.name: (taken * self._seq_len, taken / samples.count)
+            for samples, taken in zip(self._training, self._mixture.counts(position))
         }
 
     def describe(self) -> list[str]:
-        """A line for each source, for the start-up summary."""
+        """For the start-up summary: a line for each source, the tokenizer and a sample."""
         lines = [_describe(samples) for samples in self._training]
         if len(lines) > 1:
             shares = map(float, self._mixture.shares)
@@ -91,7 +93,10 @@ class TrainingData:
             lines.append(
                 f"tokenizer: {self.tokenizer.name}, {self.tokenizer.vocab_size:,} ids{end}"
             )
-        return lines
+        # A chat's labels are the likelier to surprise.
+        shown = max(self._training, key=lambda samples: isinstance(samples, ChatSamples))
+        sample = preview.shortened(self._stack([(shown, 0)], [shown]), self.tokenizer)
+        return [*lines, f"sample (trained {preview.OPEN}so{preview.CLOSE}): {sample}"]
 
     def _stack(self, chosen: list[tuple[Samples, int]], sources: list[Samples]) -> Batch:
         masked = any(samples.masked for samples in sources)
