@@ -49,8 +49,8 @@ def _leave_out_of_tp_sum(chosen):
     """A model that, once built, leaves the chosen parameters out of the sum over TP."""
 
     def block(config, number):
-        grads.sum_over_copies = lambda parameters, mesh: _SUM(
-            [p for p in parameters if not chosen(p)], mesh
+        grads.sum_over_copies = lambda parameters, *rest: _SUM(
+            {name: p for name, p in parameters.items() if not chosen(p)}, *rest
         )
         return deepseek_v3.build_block(config, number)
 

@@ -1,6 +1,5 @@
 """Find copies of a replicated tensor that have drifted apart."""
 
-from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -8,22 +7,26 @@ from torch import Tensor
 
 from minitrain import torch_private
 from minitrain.errors import ReductionError, listed
-from minitrain.parallel.grads import copied_over
+from minitrain.models import Decoder
+from minitrain.parallel.grads import find_copies, from_other_end
 from minitrain.parallel.mesh import Mesh
 from minitrain.shards import local
 
 
 @torch.no_grad()
-def find_drift(tensors: Mapping[str, Tensor], mesh: Mesh, step: int) -> ReductionError | None:
+def find_drift(model: Decoder, mesh: Mesh, step: int) -> ReductionError | None:
     """Every rank must call this. Only the ranks that share the drifted tensor get the error."""
-    error = None
-    for axis in ("replicate", "fsdp", "tp", "ep", "etp"):
-        names = [name for name, tensor in tensors.items() if axis in copied_over(tensor, mesh)]
+    error, tensors, copies = None, model.tensors(), find_copies(model, mesh)
+    for axis in ("replicate", "fsdp", "tp", "ep", "etp", "pp"):
+        names = [name for name in tensors if axis in copies[name]]
         if not names:
             continue
         mine = torch.stack([_fingerprint(local(tensors[name])) for name in names])
-        everyone = torch_private.all_gather(mine[None], mesh.groups[axis]).cpu()
         ranks = torch.tensor(dist.get_process_group_ranks(mesh.groups[axis]))
+        if axis == "pp":
+            ranks, everyone = ranks[[0, -1]], torch.stack([mine, from_other_end(mine, mesh)]).cpu()
+        else:
+            everyone = torch_private.all_gather(mine[None], mesh.groups[axis]).cpu()
         for name, differs in zip(names, (everyone != everyone[0]).T):
             if error is None and differs.any():
                 error = ReductionError(

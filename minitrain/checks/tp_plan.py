@@ -1,6 +1,7 @@
 """Read a spec's tensor-parallel roles, and refuse a plan that would train wrongly in silence."""
 
 import copy
+import math
 
 import torch
 from torch import nn
@@ -81,7 +82,10 @@ def _dry_run(model: Decoder, block: nn.Module, prefix: str, degree: int) -> str 
         role = model.spec.tp_roles.get(path)
         if role in (Role.COLUMN, Role.ROW):  # a plain layer of that share's shape
             shape = module.weight.chunk(degree, int(role is Role.ROW))[0].shape
-            block.set_submodule(path, Linear(shape[1], shape[0], device="meta"))
+            outputs, heads = shape[0], model.config.kv_heads
+            if model.spec.is_kv_projection(path) and heads % degree:  # ranks copy heads
+                outputs = module.out_features * math.lcm(heads, degree) // (heads * degree)
+            block.set_submodule(path, Linear(shape[1], outputs, device="meta"))
         elif isinstance(module, TokenMixer) and [*module.parameters(), *module.buffers()]:
             return None  # it is given its heads' share of them only on a mesh
     for name, module in block.named_modules(prefix=prefix):

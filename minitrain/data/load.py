@@ -101,7 +101,10 @@ def _load(
     sources, separate = locate_all(config, tokenizer.version)
     kinds = {source.kind for source in sources + separate}
     # Bytes stand in for no tokenizer, which a column of ids does not need. Ids are checked later.
-    if kinds != {"tokens"} and tokenizer.name != BYTES and tokenizer.given_size > vocab_size:
+    # So are those of a model's own tokenizer, which may list more, as Gemma 3's does for images.
+    is_own = config.model.from_pretrained and not config.model.hf_assets_path
+    is_checked = kinds != {"tokens"} and tokenizer.name != BYTES and not is_own
+    if is_checked and tokenizer.given_size > vocab_size:
         raise DataError(
             f"The tokenizer ({tokenizer.name}) has {tokenizer.vocab_size} tokens, but the model's "
             f"vocabulary has {vocab_size}. Set model.overrides.vocab_size to "

@@ -72,8 +72,13 @@ class Decoder(nn.Module):
         widen_embeddings(self)
         self.tie_weights()
 
+    @property
+    def ends_with_embedding(self) -> bool:
+        """Whether the last pipeline stage needs the embedding too."""
+        return self.config.tie_word_embeddings
+
     def tie_weights(self) -> None:
-        if self.config.tie_word_embeddings:
+        if self.config.tie_word_embeddings and self.lm_head is not None:
             self.lm_head.weight = self.model.embed_tokens.weight  # type: ignore[assignment]
 
     def forward(

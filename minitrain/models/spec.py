@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from minitrain.models.config import DecoderConfig
-from minitrain.nn import OutputHead
+from minitrain.nn import CausalAttention, OutputHead
+from minitrain.nn.declared import declared
 
 
 class Role(enum.Enum):
@@ -50,6 +51,8 @@ class ModelSpec:
     """Builds the final norm."""
     head: Callable[[Any], OutputHead] | None = None
     """Builds the output head."""
+    kv_projections: tuple[str, ...] = ("k_proj", "v_proj")
+    """The names of the COLUMN layers whose outputs are the key-value heads."""
 
     @property
     def config_class(self) -> type[DecoderConfig]:
@@ -60,6 +63,20 @@ class ModelSpec:
         modules = dict(block.named_modules())
         rows = (path for path in modules if self.tp_roles.get(path) is Role.ROW)
         return {path: modules[path] for path in (row.rpartition(".")[0] for row in rows)}
+
+    def is_kv_projection(self, path: str) -> bool:
+        return self.tp_roles.get(path) is Role.COLUMN and path.split(".")[-1] in self.kv_projections
+
+    def can_copy_kv_heads(self, block: nn.Module) -> bool:
+        """Whether several TP ranks may each compute the same key-value head."""
+        for path, module in block.named_modules():
+            if isinstance(module, CausalAttention):
+                parent, _, _ = path.rpartition(".")
+                paths = (f"{parent}.{name}" for name in self.kv_projections)
+                heads_meet = declared(module, "head_dims") is None
+                if heads_meet or not all(map(self.is_kv_projection, paths)):
+                    return False
+        return True
 
     def hf_name(self, name: str) -> str:
         for ours, theirs in self.hf_names.items():

@@ -33,9 +33,9 @@ def parallelize(
         check_experts(model)
     stages = pipeline.plan_stages(model, config)
 
-    pipeline.keep_only(model, stages[mesh.rank("pp") :: dims.pp])
-    if dims.tp > 1:
+    if dims.tp > 1:  # on the whole model, so that both ends of a pipeline cut a tied weight alike
         apply_tensor_parallel(model, mesh)
+    pipeline.keep_only(model, stages[mesh.rank("pp") :: dims.pp])
     if dims.tp * dims.cp > 1:
         apply_context_parallel(model, mesh)
     if dims.ep * dims.etp > 1:

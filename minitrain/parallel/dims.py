@@ -90,7 +90,9 @@ class ParallelDims:
 
     def check_model(self, model: Decoder) -> None:
         config = model.config
-        self._require_divides("tp", config.kv_heads, "the model's {} key-value heads")
+        self._require_divides("tp", config.num_attention_heads, "the model's {} attention heads")
+        if not all(map(model.spec.can_copy_kv_heads, dict(model.blocks()).values())):
+            self._require_divides("tp", config.kv_heads, "the model's {} key-value heads")
         heads = "the model's {} attention heads" + (" per TP rank" if self.tp > 1 else "")
         self._require_divides("cp", config.num_attention_heads // self.tp, heads)
         routers = model.routers().values()
@@ -99,12 +101,6 @@ class ParallelDims:
         for axis in ("ep", "etp"):
             if getattr(self, axis) > 1 and not routers:
                 raise ConfigError(f"{self.setting(axis)} needs a model with experts. Use 1.")
-        if self.pp > 1 and config.tie_word_embeddings:
-            raise ConfigError(
-                f"{self.setting('pp')} would put the tied model.embed_tokens.weight and "
-                "lm_head.weight on different ranks. Use 1, or a model with "
-                "tie_word_embeddings = false."
-            )
 
     def _require_divides(self, axis: str, count: int, what: str) -> None:
         if count % getattr(self, axis):

@@ -32,7 +32,7 @@ def plan_units(model: Decoder, dims: ParallelDims) -> list[nn.Module]:
         for module in block.modules()
         if module is block or (isinstance(module, Experts) and experts_have_own_mesh(dims))
     ]
-    if not model.config.tie_word_embeddings:
+    if not model.ends_with_embedding:
         units = [model.model.embed_tokens, *units, model.lm_head]
     return [unit for unit in units if unit is not None]
 

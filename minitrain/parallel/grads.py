@@ -8,52 +8,77 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from minitrain import torch_private
+from minitrain.models import Decoder
 from minitrain.parallel.mesh import Mesh
 from minitrain.shards import as_rows, local
 
+Copies = Mapping[str, list[str]]
 
-def copied_over(tensor: Tensor, mesh: Mesh) -> list[str]:
-    """The axes along which ranks hold the same values of a parameter or buffer."""
-    if not isinstance(tensor, DTensor):
-        axes = ["replicate", "fsdp", "tp"]
-    else:
-        own = tensor.device_mesh.mesh_dim_names or ()
-        others = ("ep", "etp") if "efsdp" in own else ("tp",)
-        axes = ["replicate", *(axis for axis in others if axis not in own)]
-    return [axis for axis in axes if mesh.groups[axis].size() > 1]
+
+def find_copies(model: Decoder, mesh: Mesh) -> Copies:
+    """For each parameter and buffer, the axes along which ranks hold the same values.
+
+    Along `pp`, those are just the first rank and the last, which both have the embedding.
+    """
+    copies = {}
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if isinstance(tensor, DTensor):
+            own = tensor.device_mesh.mesh_dim_names or ()
+            others = ("ep", "etp") if "efsdp" in own else ("tp",)
+            axes = ["replicate", *(axis for axis in others if axis not in own)]
+        else:
+            axes = ["replicate", "fsdp", "tp"]
+        if name.startswith("model.embed_tokens.") and model.ends_with_embedding:
+            axes.append("pp")
+        copies[name] = [axis for axis in axes if mesh.groups[axis].size() > 1]
+    return copies
 
 
 @torch.no_grad()
-def sum_over_copies(parameters: Iterable[Tensor], mesh: Mesh) -> None:
-    """A TP, EP or ETP rank sees only its own part of the work, so a weight that they all hold
+def sum_over_copies(parameters: Mapping[str, Tensor], copies: Copies, mesh: Mesh) -> None:
+    """A TP, EP, ETP or PP rank sees only its own part of the work, so a weight that several hold
     gets the sum of their gradients."""
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    for axis in ("tp", "ep", "etp"):
-        if mesh.groups[axis].size() == 1:
-            continue
+    for axis in ("tp", "ep", "etp", "pp"):
         grads = []
-        for parameter in trained:
-            if axis in copied_over(parameter, mesh):
+        for name, parameter in parameters.items():
+            if parameter.requires_grad and axis in copies[name]:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 grads.append(local(parameter.grad).view(-1))
-        if grads:
-            flat = torch.cat(grads)
+        if not grads:
+            continue
+        flat = torch.cat(grads)
+        if axis == "pp":
+            flat += from_other_end(flat, mesh)
+        else:
             dist.all_reduce(flat, group=mesh.groups[axis])
-            for grad, total in zip(grads, flat.split([len(grad) for grad in grads])):
-                grad.copy_(total)
+        for grad, total in zip(grads, flat.split([len(grad) for grad in grads])):
+            grad.copy_(total)
+
+
+def from_other_end(tensor: Tensor, mesh: Mesh) -> Tensor:
+    """Swap between the first and the last rank of a pipeline. The others take no part."""
+    group, received = mesh.groups["pp"], torch.empty_like(tensor)
+    peer = dist.get_global_rank(group, group.size() - 1 - group.rank())
+    if tensor.numel():
+        send = dist.P2POp(dist.isend, tensor, peer, group)
+        for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, received, peer, group)]):
+            work.wait()
+    return received
 
 
 @torch.no_grad()
-def squared_norms(parameters: Mapping[str, Tensor], names: list[str], mesh: Mesh) -> Tensor:
+def squared_norms(
+    parameters: Mapping[str, Tensor], names: list[str], copies: Copies, mesh: Mesh
+) -> Tensor:
     """This rank's share of each gradient's squared norm, in the order of `names`."""
     nothing = torch.zeros(1, device=mesh.device)
     grads, is_first_copy = [], []
-    for parameter in map(parameters.get, names):
+    for name in names:
+        parameter = parameters.get(name)
         grad = nothing if parameter is None or parameter.grad is None else local(parameter.grad)
         grads.append(grad if grad.numel() else nothing)
-        axes = [] if parameter is None else copied_over(parameter, mesh)
-        is_first_copy.append(not any(mesh.rank(axis) for axis in axes))
+        is_first_copy.append(not any(mesh.rank(axis) for axis in copies.get(name, ())))
     if mesh.device.type == "cuda":
         norms = torch_private.norms(grads)
     else:

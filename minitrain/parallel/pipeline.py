@@ -67,7 +67,7 @@ def keep_only(model: Decoder, stages: Sequence[Stage]) -> None:
     for number in list(model.model.layers):
         if not any(int(number) in stage.layers for stage in stages):
             del model.model.layers[number]
-    if not stages[0].first:
+    if not (stages[0].first or (stages[-1].last and model.ends_with_embedding)):
         model.model.embed_tokens = None  # type: ignore[assignment]
     if not stages[-1].last:
         model.model.norm = model.lm_head = None  # type: ignore[assignment]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -21,11 +22,16 @@ from minitrain.nn.declared import Dims
 from minitrain.parallel.anchors import tied
 from minitrain.parallel.collectives import all_gather, join, reduce_scatter
 from minitrain.parallel.mesh import Mesh
-from minitrain.parallel.wrap import LocalView, declared_dims, shard_module, wrap_forward
+from minitrain.parallel.wrap import LocalView, declared_dims, set_views, shard_module, wrap_forward
 
 
 class ColumnParallel(LocalView):
     """y = [x W_1^T + b_1, ..., x W_n^T + b_n], and rank i computes the i-th part."""
+
+
+class KeyValueParallel(LocalView):
+    """For too few key-value heads to go round. Every rank holds them all, and computes those that
+    its query heads use. The ranks' gradients are summed, as for any weight that they share."""
 
 
 class RowParallel(LocalView):
@@ -44,7 +50,9 @@ def apply_tensor_parallel(model: Decoder, mesh: Mesh) -> None:
     for number, block in model.blocks():
         for path, layer in block.named_modules():
             name, role = f"model.layers.{number}.{path}", model.spec.tp_roles.get(path)
-            if role is Role.COLUMN:
+            if model.spec.is_kv_projection(path) and model.config.kv_heads % group.size():
+                _copy_kv_heads(layer, model.config.kv_heads, group)
+            elif role is Role.COLUMN:
                 if (dims := _linear_dims(layer, "column_dims")) is not None:
                     shard_module(layer, name, ColumnParallel, mesh.dense, {"tp": dims})
                 else:
@@ -65,24 +73,44 @@ def _linear_dims(layer: nn.Module, attribute: str) -> Dims | None:
     return declared_dims(layer, attribute)
 
 
+def _copy_kv_heads(layer: nn.Module, heads: int, group: ProcessGroup) -> None:
+    each = math.lcm(heads, group.size()) // group.size()
+    copies = each * group.size() // heads
+    own = [place // copies for place in range(each * group.rank(), each * (group.rank() + 1))]
+    if (dims := _linear_dims(layer, "column_dims")) is None:
+        wrap_forward(layer, _keep_own_heads, own, heads)
+    else:
+        views: Any = {name: partial(_take_heads, own, heads, dim) for name, dim in dims.items()}
+        set_views(layer, KeyValueParallel, views)
+
+
+def _take_heads(own: list[int], heads: int, dim: Any, tensor: Tensor) -> Tensor:
+    parts = tensor.chunk(heads, dim)
+    return torch.cat([parts[head] for head in own], dim)
+
+
+def _vocabulary_dims(model: Decoder) -> tuple[Dims | None, Dims | None]:
+    """How the embedding and the head may be cut."""
+    by_embedding = declared_dims(model.model.embed_tokens, "vocab_dims")
+    by_head = declared_dims(model.lm_head, "vocab_dims", "logits")
+    if getattr(model.model.embed_tokens, "padding_idx", None) is not None:  # it counts in all ids
+        by_embedding = None
+    if model.config.tie_word_embeddings and not (by_embedding and by_head):
+        return None, None
+    return by_embedding, by_head
+
+
 def _cut_vocabulary(model: Decoder, mesh: Mesh) -> None:
     group, size = mesh.groups["tp"], model.config.vocab_size
     embedding, head, own_ids = model.model.embed_tokens, model.lm_head, own_part(size, group)
-    by_embedding = embedding and declared_dims(embedding, "vocab_dims")
-    by_head = head and declared_dims(head, "vocab_dims", "logits")
-    if getattr(embedding, "padding_idx", None) is not None:  # it counts in the whole vocabulary
-        by_embedding = None
-    if model.config.tie_word_embeddings and not (by_embedding and by_head):
-        by_embedding = by_head = None
+    by_embedding, by_head = _vocabulary_dims(model)
 
     if by_embedding:
         name = "model.embed_tokens"
         shard_module(embedding, name, VocabParallel, mesh.dense, {"tp": by_embedding})
         wrap_forward(embedding, _embed_own_ids, group, own_ids)
-    elif embedding is not None:
+    else:
         wrap_forward(embedding, _keep_own_tokens, group)
-    if head is None:
-        return
     if by_head:
         shard_module(head, "lm_head", VocabParallel, mesh.dense, {"tp": by_head})
     else:
@@ -128,6 +156,12 @@ def _vocabulary_parallel(
 def _keep_own_outputs(group: ProcessGroup, forward: Callable, *args: Any, **kwargs: Any) -> Tensor:
     y = forward(*args, **kwargs)
     return y[..., own_part(y.shape[-1], group)]
+
+
+def _keep_own_heads(
+    own: list[int], heads: int, forward: Callable, *args: Any, **kwargs: Any
+) -> Tensor:
+    return _take_heads(own, heads, -1, forward(*args, **kwargs))
 
 
 def _gather_inputs(

@@ -52,6 +52,7 @@ class StepAccounts:
     def __init__(self, runner: MicrobatchRunner, info: ModelInfo, channel: Channel) -> None:
         self.runner, self.info, self.channel = runner, info, channel
         self.gradients = GradientTracker(runner.model, pipelined=runner.pipeline is not None)
+        self.copies = grads.find_copies(runner.model, runner.mesh)
         self._as_built = ModelAsBuilt(runner.model)
         self._names = list(info.parameters)
         self._is_built_in = any(info.spec is spec for spec in BUILT_IN.values())
@@ -95,7 +96,7 @@ class StepAccounts:
         shares = [
             torch.stack([sums.terms.get(name, zero) for name in goal.terms]),
             torch.tensor(flags).to(mesh.device, non_blocking=True),
-            grads.squared_norms(tracker.parameters, self._names, mesh),
+            grads.squared_norms(tracker.parameters, self._names, self.copies, mesh),
             *(sums.loads.get(layer, zero.expand(n)) for layer, n in self.info.experts.items()),
         ]
         totals = torch.cat([share.double() for share in shares])

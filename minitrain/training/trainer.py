@@ -84,9 +84,10 @@ class Trainer:
 
     def reduce_gradients(self) -> None:
         """Sum whatever backward has not. Call it exactly once before `update`."""
-        self._accounts.gradients.close()
+        accounts = self._accounts
+        accounts.gradients.close()
         with self._watch.phase("gradient reduction"):
-            grads.sum_over_copies(self._accounts.gradients.parameters.values(), self.mesh)
+            grads.sum_over_copies(accounts.gradients.parameters, accounts.copies, self.mesh)
 
     def update(self) -> StepResult:
         """Clip, step the optimizer, move the expert bias, and zero the gradients."""
@@ -199,7 +200,7 @@ class Trainer:
         """Raise `ReductionError` on all ranks if the copies of any tensor differ."""
         self._runner.reshard()
         with self._watch.phase("replica check"):
-            drift = find_drift(self.model.tensors(), self.mesh, self.progress.step)
+            drift = find_drift(self.model, self.mesh, self.progress.step)
             self.world.control.raise_if_any(drift)
 
     def save(self, wait: bool = True) -> None:

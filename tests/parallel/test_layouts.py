@@ -10,7 +10,9 @@ from tests.harness import (
     DEEPSEEK,
     LLAMA,
     assert_same,
+    assert_same_updates,
     curve,
+    from_folder,
     layout,
     make_trainer,
     on_ranks,
@@ -44,6 +46,9 @@ LAYOUTS = {
         layout(pp=3) | {"parallelism.pipeline_parallel_stage_layers": [1, 3, 0]},
     ),
     "tied fsdp3 tp2": (6, layout(tp=2) | {"parallelism.fsdp_reshard_after_forward": "never"}),
+    "tied pp3": (3, layout(pp=3)),
+    "tied interleaved tp2": (4, layout(pp=2, tp=2) | INTERLEAVED | ONE_ROW),
+    "tied tp4 over two kv heads": (4, layout(tp=4)),
     "moe fsdp2 tp2": (4, layout(tp=2) | FULL),
     "moe ep4": (4, layout(ep=4) | ONE_ROW),
     "moe ep2 by op": (4, layout(ep=2) | BY_OP),
@@ -97,9 +102,27 @@ def test_a_mesh_trains_and_exports_as_a_plain_transformers_loop(table, tmp_path)
     expected = reference.train(net, settings["training.dataset"])
     np.testing.assert_allclose(curve(settings, ["loss", "grad_norm"]), expected, rtol=1e-5)
     assert curve(settings)[-1, -1] == 3 * 6 * 16
-    exported = reference.load(tmp_path / "run" / "hf").state_dict()
-    for name, tensor in net.state_dict().items():
-        assert (exported[name] - tensor).norm() <= 1e-3 * (tensor - start[name]).norm(), name
+    assert_same_updates(reference.load(tmp_path / "run/hf").state_dict(), net, start)
+
+
+def test_tp_that_neither_divides_the_kv_heads_nor_is_their_multiple(tmp_path):
+    settings = tiny(tmp_path) | sizes(hidden_size=24, num_attention_heads=6, num_key_value_heads=3)
+    assert_same(traced(2, settings | layout(tp=2)), traced(1, settings))
+
+
+def test_copies_count_once_in_a_checkpoint_and_an_export(tmp_path):
+    table = reference.LLAMA | {"tie_word_embeddings": True, "num_key_value_heads": 1}
+    net = reference.save_random_model(tmp_path / "start", table)
+    start = {name: tensor.clone() for name, tensor in net.state_dict().items()}
+    settings = from_folder(tmp_path) | {
+        "checkpoint.enable": True,
+        "checkpoint.last_save_in_hf": True,
+    }
+    trained(2, settings | layout(pp=2) | {"training.steps": 1})
+    trained(4, settings | layout(pp=2, tp=2))
+    expected = reference.train(net, settings["training.dataset"])
+    np.testing.assert_allclose(curve(settings, ["loss", "grad_norm"]), expected, rtol=1e-5)
+    assert_same_updates(reference.load(tmp_path / "run/hf").state_dict(), net, start)
 
 
 def starve_experts(trainer, batch):
