@@ -1,6 +1,5 @@
 """Find copies of a replicated tensor that have drifted apart."""
 
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
