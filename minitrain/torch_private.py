@@ -150,3 +150,20 @@ class AllocationLog(TorchDispatchMode):
 def _storages(values: Any) -> set:
     values = values if isinstance(values, tuple | list) else [values]
     return {value.untyped_storage() for value in values if isinstance(value, Tensor)}
+
+
+def cpu_flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """SDPA's fused CPU kernel, causal if there is no mask, with the log-sum-exp that SDPA hides."""
+    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return forward(q, k, v, 0.0, mask is None, attn_mask=mask, scale=scale)
+
+
+def cpu_flash_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor,
+    mask: Tensor | None, scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Its backward pass, which autograd cannot reach from inside a custom op."""
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return backward(grad, q, k, v, out, lse, 0.0, mask is None, attn_mask=mask, scale=scale)

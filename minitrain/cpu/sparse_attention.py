@@ -1,0 +1,151 @@
+"""Causal attention with documents, a sliding window and sinks, in memory linear in the length.
+
+flex_attention has no backward pass on a CPU, and SDPA wants an S x S mask. Here the fused kernel
+runs on one block of queries at a time, and is given only the range of keys that the block sees.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minitrain import torch_private
+
+BLOCK = 128
+# oneDNN compiles and keeps a kernel for every shape, so ranges of keys come in only a few sizes.
+_KEY_STEP = 32
+
+_Index = tuple[slice, slice, slice]  # into [B, H, S, ...]
+
+
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    documents: Tensor | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`q` [B, S, H, D], `k` [B, S, Hkv, D] and `v` [B, S, Hkv, Dv] give [B, S, H, Dv].
+
+    A token sees at most `window` keys, its own included, and none from before the last change of
+    id in `documents` [B, S]. `sinks` [H] are logits that join each softmax but have no value.
+    """
+    # Unchecked, these would broadcast, or have the kernel read out of bounds.
+    if k.shape[:2] != q.shape[:2] or v.shape[:3] != k.shape[:3] or q.shape[2] % k.shape[2]:
+        raise ValueError(f"q {q.shape}, k {k.shape} and v {v.shape} do not fit together.")
+    if documents is not None and documents.shape != q.shape[:2]:
+        raise ValueError(f"documents {documents.shape} do not fit q {q.shape}.")
+    if sinks is not None and sinks.shape != q.shape[2:3]:
+        raise ValueError(f"sinks {sinks.shape} do not fit q {q.shape}.")
+    if window is not None and window < 1:
+        raise ValueError(f"window = {window} must be at least 1.")
+    # The kernel wants one head size, and zeros change no score.
+    v_dim, extra = v.shape[-1], v.shape[-1] - q.shape[-1]
+    if extra > 0:
+        q, k = F.pad(q, (0, extra)), F.pad(k, (0, extra))
+    elif extra < 0:
+        v = F.pad(v, (0, -extra))
+    out, _ = _attend(q, k, v, documents, sinks, window, scale)
+    return out[..., :v_dim]
+
+
+@torch.library.custom_op("minitrain::sparse_attention", mutates_args=())
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, sinks: Tensor | None,
+    window: int | None, scale: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output and, for backward, the log-sum-exp [B, S, H] of each query's scores."""
+    results = _like_outputs(q)
+    q, k, v, out, lse = map(_heads_first, (q, k, v, *results))
+    for own, seen, mask in _blocks(q, documents, window):
+        block = torch_private.cpu_flash_attention(q[own], k[seen], v[seen], mask, scale)
+        out[own], lse[own] = block
+    if sinks is not None:
+        out *= torch.sigmoid(lse - sinks[:, None])[..., None]  # the share that the keys keep
+        lse.copy_(torch.logaddexp(lse, sinks[:, None]))
+    return results
+
+
+@torch.library.custom_op("minitrain::sparse_attention_backward", mutates_args=())
+def _gradients(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor,
+    documents: Tensor | None, window: int | None, scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    # The kernel rebuilds each probability as exp(score - lse), so sinks need no more work here.
+    sums = q.new_empty(q.shape), lse.new_zeros(k.shape), lse.new_zeros(v.shape)
+    grad_q, grad_k, grad_v = map(_heads_first, sums)
+    grad, q, k, v, out, lse = map(_heads_first, (grad, q, k, v, out, lse))
+    for own, seen, mask in _blocks(q, documents, window):
+        grad_q[own], part_k, part_v = torch_private.cpu_flash_attention_backward(
+            grad[own], q[own], k[seen], v[seen], out[own], lse[own], mask, scale
+        )
+        grad_k[seen].add_(part_k)
+        grad_v[seen].add_(part_v)
+    return sums[0], sums[1].type_as(k), sums[2].type_as(v)
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    # The kernel takes for granted that the last dimension is contiguous.
+    if x.stride(-1) != 1:
+        x = x.contiguous()
+    return x.transpose(1, 2)
+
+
+def _blocks(
+    q: Tensor, documents: Tensor | None, window: int | None
+) -> Iterator[tuple[_Index, _Index, Tensor | None]]:
+    """Each block's queries, the keys that it sees, and a mask to add, or None if it is causal."""
+    positions, every = torch.arange(length := q.shape[2]), slice(None)
+    first = (positions[None] + 1 - (window or length)).clamp(min=0)  # the first key each query sees
+    if documents is not None:
+        starts = F.pad(documents[:, 1:] != documents[:, :-1], (1, 0))
+        first = first.maximum((positions * starts).cummax(1).values)
+    # A sequence's blocks never depend on its neighbours in the batch, and so neither do its bits.
+    groups = [every]
+    if documents is not None and length > BLOCK:
+        groups = [slice(b, b + 1) for b in range(len(q))]
+    for sequences in groups:
+        if length > BLOCK and not first[sequences].any():
+            yield (sequences, every, every), (sequences, every, every), None
+            continue
+        for start in range(0, length, BLOCK):
+            own = slice(start, start + BLOCK)
+            seen = slice(int(first[sequences, start].min()) // _KEY_STEP * _KEY_STEP, own.stop)
+            keys = positions[seen]
+            hidden = (keys < first[sequences, None, own, None]) | (keys > positions[own, None])
+            mask = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)  # [B, 1, BLOCK, keys]
+            yield (sequences, every, own), (sequences, every, seen), mask
+
+
+@_attend.register_fake
+def _like_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    lse_dtype = torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=lse_dtype)
+
+
+@_gradients.register_fake
+def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (q, k, v))
+
+
+def _keep(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.window, ctx.scale = inputs
+    ctx.save_for_backward(*tensors, *output)
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    q, k, v, documents, sinks, out, lse = ctx.saved_tensors
+    grads = _gradients(grad, q, k, v, out, lse, documents, ctx.window, ctx.scale)
+    grad_sinks = None
+    if sinks is not None:
+        # d out / d sink = -(the sink's probability) * out
+        per_query = (sinks - lse).exp() * (grad.type_as(lse) * out).sum(-1)
+        grad_sinks = -per_query.sum((0, 1)).type_as(sinks)
+    return *grads, None, grad_sinks, None, None
+
+
+_attend.register_autograd(_backward, setup_context=_keep)
