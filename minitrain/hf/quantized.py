@@ -1,0 +1,130 @@
+"""Dequantise block-scaled FP8 (DeepSeek-V3) and MXFP4 (gpt-oss) weights, a slice at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minitrain.errors import ConfigError
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # what the three low bits of an FP4 value mean
+_MX_BLOCK = 32
+
+
+def dequantized(stored: Mapping[str, Any], config: Mapping[str, Any] | None) -> dict[str, Any]:
+    """`stored` with one reader in place of each quantised weight and its scales.
+
+    `stored` maps names to safetensors slice handles, and `config` is a `quantization_config`.
+    """
+    handles = dict(stored)
+    if config is None:
+        return handles
+    method = config.get("quant_method")
+    if method == "fp8":
+        block = config.get("weight_block_size")
+        sizes = block if isinstance(block, list | tuple) else []
+        if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+            raise _unsupported(f'"fp8" with weight_block_size = {block!r}')
+        for name, weight in stored.items():
+            if weight.get_dtype() == "F8_E4M3":
+                scales = _take(handles, f"{name}_scale_inv", name)
+                handles[name] = BlockFP8(name, weight, scales, (sizes[0], sizes[1]))
+    elif method == "mxfp4":
+        for name in stored:
+            if name.endswith("_blocks"):
+                plain = name.removesuffix("_blocks")
+                scales = _take(handles, f"{plain}_scales", name)
+                handles[plain] = MXFP4(plain, handles.pop(name), scales)
+    else:
+        raise _unsupported(f"quant_method = {method!r}")
+    return handles
+
+
+def _unsupported(scheme: str) -> ConfigError:
+    return ConfigError(
+        f"quantization_config has {scheme}, which is not implemented; only block-scaled "
+        '"fp8" and "mxfp4" are. Start from the model\'s unquantised weights.'
+    )
+
+
+def _take(handles: dict[str, Any], scales: str, weight: str) -> Any:
+    if scales not in handles:
+        raise ConfigError(f"{weight} is quantised, but {scales} is missing.")
+    return handles.pop(scales)
+
+
+def _require(name: str, handle: Any, dtypes: tuple[str, ...], shape: list[int]) -> None:
+    if handle.get_dtype() not in dtypes or handle.get_shape() != shape:
+        raise ConfigError(
+            f"{name} are {handle.get_dtype()} {handle.get_shape()}, not {dtypes[0]} {shape}."
+        )
+
+
+class _Reader(ABC):
+    """Stands in for the safetensors slice handle of a float32 tensor."""
+
+    shape: list[int]
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def get_dtype(self) -> str:
+        return "F32"
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> Tensor:
+        slices = index if isinstance(index, tuple) else (index,)
+        slices += (slice(None),) * (len(self.shape) - len(slices))
+        ranges = [range(*part.indices(size)) for part, size in zip(slices, self.shape, strict=True)]
+        if not all(ranges):
+            return torch.empty([len(r) for r in ranges], dtype=torch.float32)
+        values = self._read(*(slice(r[0], r[-1] + 1) for r in ranges))
+        return values[tuple(slice(None, None, r.step) for r in ranges)]
+
+    @abstractmethod
+    def _read(self, *box: slice) -> Tensor:
+        """One slice for each dimension, in bounds, not empty and without a step."""
+
+
+class BlockFP8(_Reader):
+    """An E4M3 matrix with one scale for each block. The last blocks may be cut short."""
+
+    def __init__(self, name: str, weight: Any, scales: Any, block: tuple[int, int]) -> None:
+        self.weight, self.scales, self.block = weight, scales, block
+        self.shape = weight.get_shape()
+        if len(self.shape) != 2:
+            raise _unsupported(f'"fp8" for {name}, of shape {self.shape} and so not a matrix')
+        grid = [math.ceil(size / step) for size, step in zip(self.shape, block)]
+        _require(f"The scales of {name}", scales, ("F32", "BF16", "F16"), grid)
+
+    def _read(self, *box: slice) -> Tensor:
+        # The block of each row, and of each column.
+        rows, columns = (torch.arange(s.start, s.stop) // n for s, n in zip(box, self.block))
+        scales = self.scales[tuple(slice(int(b[0]), int(b[-1]) + 1) for b in (rows, columns))]
+        # Despite its name, weight_scale_inv is a factor.
+        return self.weight[box].float().mul_(scales[rows - rows[0]][:, columns - columns[0]])
+
+
+class MXFP4(_Reader):
+    """Experts [E, in, out], stored transposed: `blocks` [E, out, in / 32, 16] has two FP4 values
+    in each byte, and `scales` [E, out, in / 32] a power of two for each block.
+    """
+
+    def __init__(self, name: str, blocks: Any, scales: Any) -> None:
+        self.blocks, self.scales = blocks, scales
+        grid = blocks.get_shape()[:3]
+        _require(f"The blocks of {name}", blocks, ("U8",), [*grid, _MX_BLOCK // 2])
+        _require(f"The scales of {name}", scales, ("U8",), grid)
+        self.shape = [grid[0], grid[2] * _MX_BLOCK, grid[1]]
+
+    def _read(self, *box: slice) -> Tensor:
+        experts, inputs, outputs = box
+        first, skipped = divmod(inputs.start, _MX_BLOCK)
+        stored = experts, outputs, slice(first, math.ceil(inputs.stop / _MX_BLOCK))
+        packed = self.blocks[stored]
+        codes = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)  # low nibble first
+        values = torch.tensor([*_E2M1, *(-x for x in _E2M1)], dtype=torch.float32)[codes.int()]
+        values *= self.scales[stored].view(torch.float8_e8m0fnu).float()[..., None]
+        return values.flatten(-2).narrow(-1, skipped, inputs.stop - inputs.start).mT
