@@ -40,7 +40,8 @@ class Job:
 @dataclass(frozen=True)
 class Model:
     name: str = "llama3"
-    """`llama3`, `deepseek_v3`, or `package.module:SPEC` for a model of your own."""
+    """`llama3`, `mistral`, `qwen2`, `qwen3`, `qwen3_moe`, `qwen3_5`, `qwen3_5_moe`, `gemma3`,
+    `gpt_oss`, `deepseek_v2`, `deepseek_v3`, or `package.module:SPEC` for a model of your own."""
     flavor: str = "debugmodel"
     """One of the model's named sizes."""
     overrides: dict[str, Any] = field(default_factory=dict)

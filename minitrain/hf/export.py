@@ -16,7 +16,7 @@ from minitrain.checkpoint.store import files_in, set_aside
 from minitrain.data import Tokenizer
 from minitrain.errors import CheckpointError
 from minitrain.hf.load import INDEX_FILE, SINGLE_FILE, hf_pieces
-from minitrain.models import ModelSpec
+from minitrain.models import DecoderConfig, ModelSpec
 from minitrain.models.info import ModelInfo
 from minitrain.runtime.world import World
 
@@ -58,7 +58,7 @@ class Export:
             tensors = {name: torch.empty_like(self.tensors[name], device="cpu") for name in names}
             read_tensors(tensors, source)
             try:
-                write_safetensors(self.outline.spec, tensors, out / file)
+                write_safetensors(self.outline.spec, tensors, out / file, self.outline.config)
             except SafetensorError as error:
                 raise CheckpointError(f"Writing {out / file} failed: {error}") from error
             del tensors
@@ -79,7 +79,9 @@ class Export:
                 hf_name: file
                 for file, names in self.files.items()
                 for name in names
-                for hf_name, _ in hf_pieces(self.outline.spec, name, self.tensors[name])
+                for hf_name, _ in hf_pieces(
+                    self.outline.spec, name, self.tensors[name], self.outline.config
+                )
             }
             index = {"metadata": {"total_size": self.size}, "weight_map": places}
             (out / INDEX_FILE).write_text(json.dumps(index, indent=2))
@@ -109,8 +111,12 @@ class Export:
                 shutil.rmtree(scratch)
 
 
-def write_safetensors(spec: ModelSpec, tensors: Mapping[str, Tensor], path: Path) -> None:
-    pieces = (piece for name, tensor in tensors.items() for piece in hf_pieces(spec, name, tensor))
+def write_safetensors(
+    spec: ModelSpec, tensors: Mapping[str, Tensor], path: Path, config: DecoderConfig
+) -> None:
+    pieces = (
+        piece for name, tensor in tensors.items() for piece in hf_pieces(spec, name, tensor, config)
+    )
     save_file(dict(pieces), path, metadata={"format": "pt"})
 
 

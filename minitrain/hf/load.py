@@ -1,29 +1,43 @@
 """Load the weights of a Hugging Face folder, each rank its own part."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minitrain.errors import ConfigError, listed
-from minitrain.files import read_json
+from minitrain.hf.config import text_config
 from minitrain.hf.hub import KEY, local_folder, read_config
+from minitrain.hf.quantized import dequantized
+from minitrain.hf.stored import INDEX_FILE as INDEX_FILE
+from minitrain.hf.stored import SINGLE_FILE as SINGLE_FILE
+from minitrain.hf.stored import open_tensors, unfused, unwrapped
+from minitrain.models.config import DecoderConfig
 from minitrain.models.decoder import Decoder
 from minitrain.models.spec import ModelSpec
 from minitrain.patterns import NAME_THE_NEW, matches
 from minitrain.shards import local, shard_extent
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+logger = logging.getLogger(__name__)
+
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)(?=\.)")
 
 
-def hf_pieces(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+def hf_pieces(
+    spec: ModelSpec, name: str, tensor: Tensor, config: DecoderConfig
+) -> Iterator[tuple[str, Tensor]]:
+    """The Hugging Face tensors that make up the whole `tensor`, as the files hold them."""
+    if layout := spec.hf_layout(name, config):
+        tensor = layout.to_hf(tensor).contiguous()
+    return _named_pieces(spec.hf_name(name), tensor)
+
+
+def _named_pieces(hf_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Each Hugging Face tensor that this rank's piece of `tensor` has a part of, and that part."""
-    hf_name = spec.hf_name(name)
     if "{}" not in hf_name:
         yield hf_name, local(tensor)
         return
@@ -37,29 +51,24 @@ class Pretrained:
     def __init__(self, name: str, model: Decoder, new: Sequence[str] = ()) -> None:
         """Tensors that match a pattern in `new` may be absent, or have another shape."""
         self.folder = local_folder(name, ["model*.safetensors", INDEX_FILE], KEY)
-        if (self.folder / SINGLE_FILE).exists():
-            files = [SINGLE_FILE]
-        elif (self.folder / INDEX_FILE).exists():
-            files = sorted(
-                set(read_json(self.folder / INDEX_FILE, ConfigError)["weight_map"].values())
-            )
-        else:
-            raise ConfigError(f'{KEY} = "{name}" holds neither {SINGLE_FILE} nor {INDEX_FILE}.')
-        self.stored: dict[str, Any] = {}
-        for file in files:
-            try:
-                handle = safe_open(self.folder / file, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(f"{self.folder / file} cannot be read: {error}") from error
-            names = handle.keys()
-            self.stored |= {name: handle.get_slice(name) for name in names}
-        self._fit_vocabulary(model, read_config(name))
+        table = text_config(read_config(name), model.spec.hf_wrapper_type, name)
+        wanted = {
+            hf_name
+            for ours, tensor in model.tensors().items()
+            for hf_name, _ in _named_pieces(model.spec.hf_name(ours), tensor)
+        }
+        stored = open_tensors(self.folder, name)
+        if model.spec.hf_wrapper_type:
+            stored = unwrapped(stored)
+        stored = self._without_other_parts(stored, wanted, table, model)
+        self.stored = unfused(dequantized(stored, table.get("quantization_config")), wanted)
+        self._fit_vocabulary(model, table)
         self.lacking = [
             name
             for name, tensor in model.tensors().items()
-            if matches(name, new) and self._faults(model.spec, name, tensor)
+            if matches(name, new) and self._faults(model, name, tensor)
         ]
-        self._check(model)
+        self._check(model, wanted)
 
     @torch.no_grad()
     def load_into(self, model: Decoder) -> None:
@@ -68,9 +77,31 @@ class Pretrained:
             if name in self.lacking:
                 continue
             part = shard_extent(tensor).slices
-            for hf_name, piece in hf_pieces(model.spec, name, tensor):
-                if piece.numel():
-                    piece.copy_(self.stored[hf_name][part[tensor.ndim - piece.ndim :]])
+            layout = model.spec.hf_layout(name, model.config)
+            for hf_name, piece in _named_pieces(model.spec.hf_name(name), tensor):
+                if not piece.numel():
+                    continue
+                stored, own = self.stored[hf_name], part[tensor.ndim - piece.ndim :]
+                piece.copy_(layout.read(stored, own) if layout else stored[own])
+
+    def _without_other_parts(
+        self, stored: dict[str, Any], wanted: set[str], table: dict[str, Any], model: Decoder
+    ) -> dict[str, Any]:
+        """Leave out what the folder holds beside the model, and say so."""
+        kept, left_out = {}, dict[str, set[str]]()
+        for name, handle in stored.items():
+            if name not in wanted and (other := _other_part(name, table, model)):
+                left_out.setdefault(other[0], set()).add(f"{other[1]}.*")
+            else:
+                kept[name] = handle
+        for part, prefixes in left_out.items():
+            logger.warning(
+                "Left out of %s, and so of any export: %s (%s).",
+                self.folder,
+                part,
+                listed(sorted(prefixes), limit=3),
+            )
+        return kept
 
     def _fit_vocabulary(self, model: Decoder, table: dict[str, Any]) -> None:
         """A tied weight is stored under either name, and the model may have more ids."""
@@ -83,32 +114,32 @@ class Pretrained:
             grows = ids == table.get("vocab_size", ids) and ids < wanted
             self.stored[name] = _Grown(stored, wanted) if grows else stored
 
-    def _check(self, model: Decoder) -> None:
-        faults, wanted = [], set[str]()
+    def _check(self, model: Decoder, wanted: set[str]) -> None:
+        faults = []
         for name, tensor in model.tensors().items():
-            wanted.update(hf_name for hf_name, _ in hf_pieces(model.spec, name, tensor))
             if name not in self.lacking:
-                faults += self._faults(model.spec, name, tensor)
+                faults += self._faults(model, name, tensor)
         advice = f" {NAME_THE_NEW}" if faults else ""
         extra = (name for name in self.stored if name not in wanted)
-        faults += [f"{name} has no place" for name in extra if not self._is_spare(name, model)]
+        faults += [f"{name} has no place" for name in extra if not self._is_spare(name)]
         if faults:
             raise ConfigError(f"{self.folder} does not fit the model: {listed(faults)}.{advice}")
 
-    def _faults(self, spec: ModelSpec, name: str, tensor: Tensor) -> list[str]:
+    def _faults(self, model: Decoder, name: str, tensor: Tensor) -> list[str]:
         faults = []
-        for hf_name, piece in hf_pieces(spec, name, tensor):
+        for hf_name, piece in hf_pieces(model.spec, name, tensor, model.config):
             if (stored := self.stored.get(hf_name)) is None:
                 faults.append(f"{hf_name} is missing")
             elif stored.get_dtype() not in ("F64", "F32", "F16", "BF16"):
                 raise ConfigError(
-                    f"{hf_name} in {self.folder} is quantised to {stored.get_dtype()}."
+                    f"{hf_name} in {self.folder} is quantised to {stored.get_dtype()}, which no "
+                    "quantization_config explains."
                 )
             elif stored.get_shape() != list(piece.shape):
                 faults.append(f"{hf_name} has shape {stored.get_shape()}, not {list(piece.shape)}")
         return faults
 
-    def _is_spare(self, name: str, model: Decoder) -> bool:
+    def _is_spare(self, name: str) -> bool:
         if 0 in self.stored[name].get_shape():  # as the shared experts of a model that has none
             return True
         if name == HEAD and EMBEDDING in self.stored:  # some files repeat a tied weight
@@ -117,9 +148,22 @@ class Pretrained:
             starts = range(0, ids, max(ids // 16, 1))
             spans = [(slice(i, min(i + 8, ids)), slice(None)) for i in starts]
             return all(torch.equal(head[span], embedding[span]) for span in spans)
-        if layer := re.match(r"model\.layers\.(\d+)\.", name):  # as DeepSeek's multi-token layer
-            return int(layer[1]) >= model.config.num_hidden_layers or name.endswith(".inv_freq")
-        return False
+        return name.startswith("model.layers.") and name.endswith(".inv_freq")
+
+
+def _other_part(name: str, table: dict[str, Any], model: Decoder) -> tuple[str, str] | None:
+    """If the tensor belongs to a part that is not trained: what that is, and its prefix."""
+    if model.spec.hf_wrapper_type and (vision := _VISION.match(name)):
+        return "the vision tower", vision[0]
+    if name.startswith("mtp."):
+        return "the multi-token prediction layers", "mtp"
+    layer = re.match(r"model\.layers\.(\d+)(?=\.)", name)
+    if not layer or int(layer[1]) < model.config.num_hidden_layers:
+        return None
+    beyond = int(layer[1]) - table.get("num_hidden_layers", 0)
+    if 0 <= beyond < (table.get("num_nextn_predict_layers") or table.get("num_mtp_layers") or 0):
+        return "the multi-token prediction layers", layer[0]
+    return "the layers past num_hidden_layers", layer[0]
 
 
 class _Grown:

@@ -14,6 +14,20 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # what the three low bits of a
 _MX_BLOCK = 32
 
 
+def check_scheme(config: Any) -> None:
+    """Refuse a `quantization_config` whose weights cannot be dequantised."""
+    if config is None:
+        return
+    method = config.get("quant_method") if isinstance(config, Mapping) else None
+    if method not in ("fp8", "mxfp4"):
+        raise _unsupported(f"quant_method = {method!r}")
+    if method == "fp8":
+        block = config.get("weight_block_size")
+        sizes = block if isinstance(block, list | tuple) else []
+        if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+            raise _unsupported(f'"fp8" with weight_block_size = {block!r}')
+
+
 def dequantized(stored: Mapping[str, Any], config: Mapping[str, Any] | None) -> dict[str, Any]:
     """`stored` with one reader in place of each quantised weight and its scales.
 
@@ -22,24 +36,19 @@ def dequantized(stored: Mapping[str, Any], config: Mapping[str, Any] | None) -> 
     handles = dict(stored)
     if config is None:
         return handles
-    method = config.get("quant_method")
-    if method == "fp8":
-        block = config.get("weight_block_size")
-        sizes = block if isinstance(block, list | tuple) else []
-        if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
-            raise _unsupported(f'"fp8" with weight_block_size = {block!r}')
+    check_scheme(config)
+    if config["quant_method"] == "fp8":
+        height, width = config["weight_block_size"]
         for name, weight in stored.items():
             if weight.get_dtype() == "F8_E4M3":
                 scales = _take(handles, f"{name}_scale_inv", name)
-                handles[name] = BlockFP8(name, weight, scales, (sizes[0], sizes[1]))
-    elif method == "mxfp4":
+                handles[name] = BlockFP8(name, weight, scales, (height, width))
+    else:
         for name in stored:
             if name.endswith("_blocks"):
                 plain = name.removesuffix("_blocks")
                 scales = _take(handles, f"{plain}_scales", name)
                 handles[plain] = MXFP4(plain, handles.pop(name), scales)
-    else:
-        raise _unsupported(f"quant_method = {method!r}")
     return handles
 
 
@@ -100,11 +109,11 @@ class BlockFP8(_Reader):
         _require(f"The scales of {name}", scales, ("F32", "BF16", "F16"), grid)
 
     def _read(self, *box: slice) -> Tensor:
-        # The block of each row, and of each column.
-        rows, columns = (torch.arange(s.start, s.stop) // n for s, n in zip(box, self.block))
-        scales = self.scales[tuple(slice(int(b[0]), int(b[-1]) + 1) for b in (rows, columns))]
+        # The block of each output, and of each input.
+        outputs, inputs = (torch.arange(s.start, s.stop) // n for s, n in zip(box, self.block))
+        scales = self.scales[tuple(slice(int(b[0]), int(b[-1]) + 1) for b in (outputs, inputs))]
         # Despite its name, weight_scale_inv is a factor.
-        return self.weight[box].float().mul_(scales[rows - rows[0]][:, columns - columns[0]])
+        return self.weight[box].float().mul_(scales[outputs - outputs[0]][:, inputs - inputs[0]])
 
 
 class MXFP4(_Reader):

@@ -5,13 +5,38 @@ from torch import nn
 from minitrain.config.schema import Model
 from minitrain.errors import ConfigError, listed
 from minitrain.hf import hub
-from minitrain.models import deepseek_v3, llama3
+from minitrain.hf.config import text_config
+from minitrain.models import (
+    deepseek_v2,
+    deepseek_v3,
+    gemma3,
+    gpt_oss,
+    llama3,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+)
 from minitrain.models.decoder import Decoder
 from minitrain.models.spec import ModelSpec
 from minitrain.nn import OutputHead, Router
 from minitrain.plugins import import_named
 
-BUILT_IN = {"llama3": llama3.SPEC, "deepseek_v3": deepseek_v3.SPEC}
+BUILT_IN = {
+    "llama3": llama3.SPEC,
+    "mistral": mistral.SPEC,
+    "qwen2": qwen2.SPEC,
+    "qwen3": qwen3.SPEC,
+    "qwen3_moe": qwen3_moe.SPEC,
+    "qwen3_5": qwen3_5.SPEC,
+    "qwen3_5_moe": qwen3_5_moe.SPEC,
+    "gemma3": gemma3.SPEC,
+    "gpt_oss": gpt_oss.SPEC,
+    "deepseek_v2": deepseek_v2.SPEC,
+    "deepseek_v3": deepseek_v3.SPEC,
+}
 
 
 def build_model(settings: Model) -> Decoder:
@@ -20,6 +45,11 @@ def build_model(settings: Model) -> Decoder:
         table = hub.read_config(settings.from_pretrained)
         source = f"{settings.from_pretrained}/config.json"
         spec = spec_for_type(settings.name, table.get("model_type"), source)
+        table = text_config(table, spec.hf_wrapper_type, source)
+        if (kind := table.get("model_type", spec.hf_model_type)) != spec.hf_model_type:
+            raise ConfigError(
+                f'{source} has text_config.model_type = "{kind}", not {spec.hf_model_type}.'
+            )
         config = spec.config_class.from_hf(table, source)
     elif settings.flavor in spec.flavors:
         config = spec.flavors[settings.flavor]
@@ -63,10 +93,15 @@ def _check_parts(model: Decoder) -> None:
 def spec_for_type(name: str, model_type: object, source: str) -> ModelSpec:
     """The spec for a config.json: the user's own if `name` gives one, else the built-in match."""
     candidates = list(BUILT_IN.values()) if name in BUILT_IN else [find_spec(name)]
-    for spec in candidates:
-        if spec.hf_model_type == model_type:
-            return spec
-    known = listed((spec.hf_model_type for spec in candidates), "or")
+    by_type = {
+        kind: spec
+        for spec in candidates
+        for kind in (spec.hf_wrapper_type, spec.hf_model_type)
+        if kind is not None
+    }
+    if isinstance(model_type, str) and model_type in by_type:
+        return by_type[model_type]
+    known = listed(by_type, "or", limit=len(by_type))
     raise ConfigError(
         f'{source} has model_type = "{model_type}", not {known}. '
         "Set model.name to the package.module:SPEC of such a model."

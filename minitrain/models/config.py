@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from minitrain.config.values import build, convert, key_types
 from minitrain.errors import ConfigError, listed
+from minitrain.hf.quantized import check_scheme
 from minitrain.nn import Rope
 
 logger = logging.getLogger(__name__)
@@ -18,11 +19,12 @@ C = TypeVar("C", bound="DecoderConfig")
 _BOOKKEEPING = {
     "_name_or_path", "_attn_implementation_autoset", "architectures", "auto_map", "aux_loss_alpha",
     "dtype", "ep_size", "is_llama_config", "model_type", "num_mtp_layers",
-    "num_nextn_predict_layers", "output_router_logits", "pretraining_tp", "qk_head_dim", "seq_aux",
-    "torch_dtype", "transformers.js_config", "transformers_version", "use_cache",
+    "num_nextn_predict_layers", "output_router_logits", "pretraining_tp", "qk_head_dim",
+    "router_aux_loss_coef", "seq_aux", "torch_dtype", "transformers.js_config",
+    "transformers_version", "use_cache",
 }  # fmt: skip
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the old spelling and the new
+ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the old spelling and the new
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,7 @@ class DecoderConfig:
     num_key_value_heads: int | None = None
     head_dim: int | None = None
     max_position_embeddings: int = 2048
-    rope_parameters: Rope = field(default_factory=Rope)
+    rope_parameters: Rope = Rope()  # noqa: RUF009 (it is frozen)
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     initializer_range: float = 0.02
@@ -58,6 +60,10 @@ class DecoderConfig:
         "is_causal": (True,),
     }
     """Options of config.json that are implemented for these values only, unless made a field."""
+    UNREAD: ClassVar[tuple[str, ...]] = ()
+    """More keys of config.json that have no bearing on the logits."""
+    ALIASES: ClassVar[Mapping[str, str]] = {}
+    """Other names that config.json may have for a field."""
 
     @property
     def kv_heads(self) -> int:
@@ -75,6 +81,10 @@ class DecoderConfig:
     def attention_size(self) -> int:
         """Multiply-adds that one layer spends on a pair of tokens."""
         return 2 * self.num_attention_heads * self.head_size
+
+    def attention_cost(self, number: int, seq_len: int) -> int:
+        """Multiply-adds that layer `number` spends on mixing one token with the others."""
+        return self.attention_size * seq_len
 
     def check(self) -> None:
         """Refuse sizes that make no model."""
@@ -132,7 +142,9 @@ class DecoderConfig:
     @classmethod
     def from_hf(cls: type[C], table: Mapping[str, Any], source: str) -> C:
         """The architecture in a config.json."""
-        table = {key: value for key, value in table.items() if key not in _BOOKKEEPING}
+        unread = (_BOOKKEEPING | set(cls.UNREAD)) - set(key_types(cls))
+        table = {key: value for key, value in table.items() if key not in unread}
+        check_scheme(table.pop("quantization_config", None))  # the weights are dequantised
         table["token_ids"] = {key: table.pop(key) for key in _TOKEN_IDS if key in table}
         table = cls._normalised(table, f"{source}: ")
         if unknown := sorted(set(table) - set(key_types(cls))):
@@ -143,8 +155,8 @@ class DecoderConfig:
     def overridden(self: C, overrides: Mapping[str, Any]) -> C:
         table, changes, prefix = dataclasses.asdict(self), dict(overrides), "model.overrides."
         rope = table["rope_parameters"]
-        for key in filter(changes.__contains__, _ROPE_KEYS):
-            change = _rope_table(changes.pop(key), prefix + key)
+        for key in filter(changes.__contains__, ROPE_KEYS):
+            change = rope_table(changes.pop(key), prefix + key)
             # A type in the old spelling starts afresh, as does "none".
             if not change or (key == "rope_scaling" and "rope_type" in change):
                 rope = {"rope_theta": rope["rope_theta"]}
@@ -158,10 +170,13 @@ class DecoderConfig:
 
     @classmethod
     def _normalised(cls, table: dict[str, Any], prefix: str) -> dict[str, Any]:
-        """`table` with one spelling of the rope settings and without the options in `ONLY`."""
-        old, new = (_rope_table(table.pop(key, None), prefix + key) for key in _ROPE_KEYS)
+        """`table` with one spelling of each setting, and without the options in `ONLY`."""
+        for alias in set(table) & set(cls.ALIASES):
+            table[cls.ALIASES[alias]] = table.pop(alias)
+        old, new = (rope_table(table.pop(key, None), prefix + key) for key in ROPE_KEYS)
         theta = table.pop("rope_theta", None)
-        rope = {"rope_theta": Rope.rope_theta if theta is None else theta, **(old or new)}
+        usual = getattr(cls, "rope_parameters", Rope())  # a default_factory leaves no attribute
+        rope = {"rope_theta": usual.rope_theta if theta is None else theta, **(old or new)}
         if theta is None and new.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
             raise ConfigError(
                 f"{prefix}rope_scaling hides rope_parameters and its rope_theta. Keep one of them."
@@ -187,7 +202,7 @@ class DecoderConfig:
         return table | {"rope_parameters": rope}
 
 
-def _rope_table(value: Any, key: str) -> dict[str, Any]:
+def rope_table(value: Any, key: str) -> dict[str, Any]:
     table = convert(value, dict[str, Any] | None, key) or {}
     if "type" in table:
         table.setdefault("rope_type", table.pop("type"))

@@ -12,9 +12,9 @@ from minitrain.errors import ConfigError
 from minitrain.models.config import DecoderConfig
 from minitrain.models.spec import ModelSpec
 from minitrain.nn import Context, Embedding, MoE, OutputHead, Router, Routing
-from minitrain.nn.attention import document_mask
 from minitrain.nn.context import SequenceCut
 from minitrain.nn.embedding import widen_embeddings
+from minitrain.nn.masks import document_mask
 
 
 class Stage(NamedTuple):
@@ -168,8 +168,10 @@ class Decoder(nn.Module):
 
     def layer_flops(self, seq_len: int) -> list[int]:
         """Training FLOPs per token of each layer and then of the head, as torchtitan counts."""
-        attention = self.config.attention_size * seq_len
-        layers = [active_parameters(block) + attention for _, block in self.blocks()]
+        layers = [
+            active_parameters(block) + self.config.attention_cost(number, seq_len)
+            for number, block in self.blocks()
+        ]
         return [6 * count for count in (*layers, self.lm_head.weight.numel())]
 
 

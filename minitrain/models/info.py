@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from minitrain.models.config import DecoderConfig
 from minitrain.models.decoder import Decoder, active_parameters, count_parameters
 from minitrain.models.spec import ModelSpec
 
@@ -13,6 +14,7 @@ from minitrain.models.spec import ModelSpec
 @dataclass(frozen=True)
 class ModelInfo:
     spec: ModelSpec
+    config: DecoderConfig
     hf_config: dict[str, Any]
     parameters: dict[str, Tensor]
     """On the meta device, in the order of use."""
@@ -32,6 +34,7 @@ class ModelInfo:
         longest = max(model.config.max_position_embeddings, seq_len)
         return cls(
             spec=model.spec,
+            config=model.config,
             hf_config=hf_config(model) | {"max_position_embeddings": longest},
             parameters=stand_ins(dict(model.named_parameters())),
             tensors=stand_ins(model.tensors()),

@@ -1,13 +1,11 @@
 """Llama 3: grouped-query attention and a gated feed-forward layer."""
 
 from dataclasses import dataclass
-from functools import partial
-
-from torch import Tensor, nn
 
 from minitrain.models.config import DecoderConfig
-from minitrain.models.spec import ModelSpec, Role, feed_forward_roles
-from minitrain.nn import Block, CausalAttention, Context, FeedForward, Linear, Rope, rotate
+from minitrain.models.parts.gqa import GQA, GQA_ROLES
+from minitrain.models.spec import ModelSpec, feed_forward_roles
+from minitrain.nn import Block, CausalAttention, FeedForward, Rope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,25 +18,10 @@ class LlamaConfig(DecoderConfig):
         self.require_multiple("hidden_size", "num_attention_heads")  # or transformers refuses it
 
 
-class GroupedQueryAttention(nn.Module):
+class GroupedQueryAttention(GQA):
     def __init__(self, config: LlamaConfig) -> None:
-        super().__init__()
-        self.head_size = config.head_size
-        queries = config.num_attention_heads * config.head_size
-        keys = config.kv_heads * config.head_size
-        linear = partial(Linear, bias=config.attention_bias)
-        self.q_proj = linear(config.hidden_size, queries)
-        self.k_proj = linear(config.hidden_size, keys)
-        self.v_proj = linear(config.hidden_size, keys)
-        self.attend = CausalAttention(scale=config.head_size**-0.5)
-        self.o_proj = linear(queries, config.hidden_size)
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        heads = (-1, self.head_size)  # as many as this rank holds
-        q = rotate(self.q_proj(x).unflatten(-1, heads), context.cos, context.sin)
-        k = rotate(self.k_proj(x).unflatten(-1, heads), context.cos, context.sin)
-        v = self.v_proj(x).unflatten(-1, heads)
-        return self.o_proj(self.attend(q, k, v, context.mask).flatten(-2))
+        attend = CausalAttention(scale=config.head_size**-0.5)
+        super().__init__(config, attend, bias=config.attention_bias)
 
 
 def build_block(config: LlamaConfig, _number: int) -> Block:
@@ -82,15 +65,7 @@ SPEC = ModelSpec(
         "70B": _llama_3_1(dim=8192, width=28_672, layers=80, heads=64),
         "405B": _llama_3_1(dim=16_384, width=53_248, layers=126, heads=128),
     },
-    tp_roles={
-        "input_layernorm": Role.REPLICATED,
-        "self_attn.q_proj": Role.COLUMN,
-        "self_attn.k_proj": Role.COLUMN,
-        "self_attn.v_proj": Role.COLUMN,
-        "self_attn.o_proj": Role.ROW,
-        "post_attention_layernorm": Role.REPLICATED,
-        **feed_forward_roles("mlp"),
-    },
+    tp_roles=GQA_ROLES | feed_forward_roles("mlp"),
     hf_model_type="llama",
     hf_architecture="LlamaForCausalLM",
 )

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from minitrain.models.config import DecoderConfig
+from minitrain.models.layouts import Layout
 from minitrain.nn import OutputHead
 
 
@@ -43,6 +44,10 @@ class ModelSpec:
     hf_architecture: str
     hf_names: Mapping[str, str] = field(default_factory=dict)
     """Endings of our tensor names that differ in Hugging Face files. `{}` numbers a stack."""
+    hf_layouts: Callable[[Any], Mapping[str, Layout]] | None = None
+    """From the config: endings of our names whose tensors the files hold in another order."""
+    hf_wrapper_type: str | None = None
+    """The `model_type` of folders that hold this model as `text_config`, beside a vision tower."""
     embedding: Callable[[Any], nn.Module] | None = None
     """Builds the embedding from the config. Its `forward` takes ids and, if it has an argument
     of that name, `positions`."""
@@ -66,3 +71,7 @@ class ModelSpec:
             if f".{name}".endswith(f".{ours}"):
                 return name.removesuffix(ours) + theirs
         return name
+
+    def hf_layout(self, name: str, config: DecoderConfig) -> Layout | None:
+        layouts = self.hf_layouts(config) if self.hf_layouts else {}
+        return next((layouts[ours] for ours in layouts if f".{name}".endswith(f".{ours}")), None)

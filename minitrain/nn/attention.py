@@ -1,48 +1,89 @@
-"""Causal attention over projected heads, with an optional wall between packed documents."""
+"""Causal attention over projected heads, with document masks, a sliding window and sinks."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from minitrain.cpu.attention import attend_in_blocks
 from minitrain.cpu.matmul import ON_AMD
+from minitrain.cpu.sparse_attention import sparse_attention
 from minitrain.nn.declared import Dims
+from minitrain.nn.masks import DocumentMask, Mask, compiled, within_window
+from minitrain.nn.masks import block_sparse_mask as block_sparse_mask
+from minitrain.nn.masks import document_mask as document_mask
 from minitrain.nn.mixer import TokenMixer
-
-Mask = Tensor | BlockMask
 
 
 class CausalAttention(TokenMixer):
     inputs: ClassVar[tuple[str, ...]] = ("q", "k", "v")
     head_dims: ClassVar[Dims] = {}
 
-    def __init__(self, scale: float) -> None:
+    def __init__(self, scale: float, window: int | None = None) -> None:
+        """With a sliding `window`, a token sees that many keys, its own included."""
         super().__init__()
-        self.scale = scale
+        self.scale, self._window = scale, window
+
+    def extra_repr(self) -> str:
+        return "" if self._window is None else f"window={self._window}"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None) -> Tensor:
         """All are [B, S, H, D]. With GQA, `k` and `v` have fewer heads."""
-        return _attend(q, k, v, mask, self.scale)
+        return _attend(q, k, v, mask, self.scale, self._window, self._sink_logits())
 
     def decode(self, cache: dict[str, Any], *inputs: Tensor) -> Tensor:
         q, k, v = inputs
+        seen = slice(-self._window if self._window else None, None)
         if not cache:
-            cache.update(k=k, v=v)
-            return _attend(q, k, v, None, self.scale)
-        cache.update(k=torch.cat([cache["k"], k], dim=1), v=torch.cat([cache["v"], v], dim=1))
-        q, k, v = (x.transpose(1, 2) for x in (q, cache["k"], cache["v"]))
-        out = F.scaled_dot_product_attention(q, k, v, scale=self.scale, enable_gqa=True)
-        return out.transpose(1, 2)
+            cache.update(k=k[:, seen], v=v[:, seen])
+            return _attend(q, k, v, None, self.scale, self._window, self._sink_logits())
+        k, v = (torch.cat([cache[key], x], dim=1)[:, seen] for key, x in (("k", k), ("v", v)))
+        cache.update(k=k, v=v)
+        return _attend_to_all(q, k, v, self.scale, self._sink_logits())
+
+    def _sink_logits(self) -> Tensor | None:
+        return None
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float) -> Tensor:
+class SinkAttention(CausalAttention):
+    """Each head has a learned logit that joins its softmax but has no value, as in gpt-oss."""
+
+    head_dims: ClassVar[Dims] = {"sinks": 0}
+
+    def __init__(self, scale: float, heads: int, window: int | None = None) -> None:
+        super().__init__(scale, window)
+        self.sinks = nn.Parameter(torch.zeros(heads))
+
+    def _sink_logits(self) -> Tensor:
+        return self.sinks
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float,
+    window: int | None, sinks: Tensor | None,
+) -> Tensor:  # fmt: skip
+    tokens = q.shape[1]
+    if window is not None and window >= tokens:
+        window = None
+    if isinstance(mask, DocumentMask):
+        return sparse_attention(q, k, v, scale, mask.documents, window, sinks)
     if isinstance(mask, BlockMask):
-        return _attend_sparsely(q, k, v, mask, scale)
+        if window is not None:
+            mask = within_window(mask, tokens, window, q.device)
+        return _attend_with_flex(q, k, v, mask, scale, sinks)
+    if window is None and sinks is None:
+        return _attend_with_sdpa(q, k, v, mask, scale)
+    if mask is not None:
+        raise ValueError("Attention with a window or sinks takes context.mask, and no other.")
+    if q.is_cuda:
+        mask = within_window(None, tokens, window or tokens, q.device)
+        return _attend_with_flex(q, k, v, mask, scale, sinks)
+    return sparse_attention(q, k, v, scale, None, window, sinks)
+
+
+def _attend_with_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     if ON_AMD and q.is_cpu and q.dtype == torch.bfloat16:
         return attend_in_blocks(q, k, v, mask, scale)
     width = v.shape[-1]
@@ -56,42 +97,39 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float) ->
     return out.transpose(1, 2)[..., :width]
 
 
-def _attend_sparsely(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> Tensor:
+def _attend_with_flex(
+    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, sinks: Tensor | None
+) -> Tensor:
     # The kernel takes no head below 16 wide, and zeros change no score.
     width = v.shape[-1]
     q, k, v = (F.pad(x, (0, max(16 - x.shape[-1], 0))).transpose(1, 2) for x in (q, k, v))
     # Only compiled does flex_attention skip the blocks that are masked out.
-    flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+    flex: Any = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
     # Short sequences would get the kernel for decoding, which fails on some groups of heads.
     kernel = {"FORCE_USE_FLEX_ATTENTION": True}
-    out = flex(
-        q, k, v, block_mask=mask, scale=scale, enable_gqa=_is_grouped(q, k), kernel_options=kernel
-    )
+    options = {"scale": scale, "enable_gqa": _is_grouped(q, k), "kernel_options": kernel}
+    if sinks is None:
+        out = flex(q, k, v, block_mask=mask, **options)
+    else:
+        out, aux = flex(q, k, v, block_mask=mask, return_aux=AuxRequest(lse=True), **options)
+        out = _beside_sinks(out, aux.lse, sinks)
     return out.transpose(1, 2)[..., :width]
+
+
+def _attend_to_all(q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+    """For one new token, which sees every key in the cache."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # [B, H, S, D]
+    out = F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)
+    if sinks is not None:
+        scores = q.unflatten(1, (k.shape[1], -1)).float() @ k[:, :, None].float().mT
+        out = _beside_sinks(out, (scale * scores).logsumexp(-1).flatten(1, 2), sinks)
+    return out.transpose(1, 2)
+
+
+def _beside_sinks(out: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:
+    """`out` [B, H, S, D], times the share of each softmax that the sink leaves to the keys."""
+    return (out * torch.sigmoid(logsumexp - sinks[:, None])[..., None]).type_as(out)
 
 
 def _is_grouped(q: Tensor, k: Tensor) -> bool:
     return q.shape[1] != k.shape[1]
-
-
-def document_mask(documents: Tensor, dtype: torch.dtype) -> Mask:
-    """Lets a token see the earlier tokens that have its number in `documents` [B, S]."""
-    if documents.is_cuda:
-        return block_sparse_mask(documents)
-    visible = (documents[:, None, :, None] == documents[:, None, None, :]).tril_()
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-
-
-def block_sparse_mask(documents: Tensor) -> BlockMask:
-    def visible(sequence: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (documents[sequence, query] == documents[sequence, key])
-
-    sequences, tokens = documents.shape
-    return _compiled(create_block_mask)(visible, sequences, None, tokens, tokens, documents.device)
-
-
-@cache
-def _compiled(function: Callable) -> Callable:
-    """Compiled on first use, so that a run without masks never loads the compiler."""
-    # Even while a NaN is traced with compiling switched off: eager, these hold every score.
-    return torch.compiler.set_stance("default")(torch.compile(function, dynamic=False))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from minitrain.nn.attention import Mask
+from minitrain.nn.masks import Mask
 
 
 @dataclass(frozen=True)

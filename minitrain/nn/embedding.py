@@ -26,6 +26,17 @@ class Embedding(nn.Embedding):
         return F.embedding(places, vectors.float()).type_as(vectors)
 
 
+class ScaledEmbedding(Embedding):
+    """Times the square root of the width, as in Gemma."""
+
+    vocab_dims: ClassVar[Dims] = {"weight": 0}
+
+    def forward(self, input: Tensor) -> Tensor:
+        vectors = super().forward(input)
+        # transformers rounds the factor to the weight's dtype too.
+        return vectors * vectors.new_full((), self.embedding_dim**0.5)
+
+
 def widen_embeddings(model: nn.Module) -> None:
     """Put `Embedding` under every `nn.Embedding`. A subclass keeps its own `forward`."""
     for module in model.modules():

@@ -23,10 +23,12 @@ class Router(nn.Module):
         scale: float = 1.0,
         score_func: Literal["sigmoid", "softmax"] = "sigmoid",
         balancing_bias: bool = True,
+        group_top_k: int = 2,
     ) -> None:
+        """A group's score is the sum of its best `group_top_k` experts' scores."""
         super().__init__()
         self.n_experts, self.top_k = n_experts, top_k
-        self.n_groups, self.top_groups = n_groups, top_groups
+        self.n_groups, self.top_groups, self.group_top_k = n_groups, top_groups, group_top_k
         self.normalize, self.scale, self.score_func = normalize, scale, score_func
         self.weight = nn.Parameter(torch.empty(n_experts, dim))
         # A buffer, so it stays float32: in bfloat16, 1.0 + 0.001 is 1.0.
@@ -51,7 +53,7 @@ class Router(nn.Module):
             biased_scores = biased_scores + self.e_score_correction_bias
         if self.top_groups < self.n_groups:
             groups = biased_scores.unflatten(-1, (self.n_groups, -1))
-            group_scores = groups.topk(2).values.sum(-1)
+            group_scores = groups.topk(self.group_top_k).values.sum(-1)
             best = group_scores.topk(self.top_groups).indices
             masked_groups = torch.ones_like(group_scores, dtype=torch.bool).scatter(-1, best, False)
             biased_scores = groups.masked_fill(masked_groups[..., None], -torch.inf).flatten(-2)

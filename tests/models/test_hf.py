@@ -64,7 +64,7 @@ def test_in_and_out_give_the_logits_of_transformers(table, tmp_path):
     assert_close(model(IDS).value, net(IDS).logits, atol=2e-5, rtol=0)
 
     out.mkdir()
-    write_safetensors(model.spec, model.tensors(), out / SINGLE_FILE)
+    write_safetensors(model.spec, model.tensors(), out / SINGLE_FILE, model.config)
     (out / "config.json").write_text(json.dumps(hf_config(model)))
     assert torch.equal(reference.load(out)(IDS).logits, net(IDS).logits)
 

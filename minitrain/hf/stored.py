@@ -1,0 +1,91 @@
+"""The tensors of a Hugging Face folder, in one form whichever way they were published.
+
+Each is a safetensors slice handle or stands in for one, so nothing is read before it is indexed.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from minitrain.errors import ConfigError
+from minitrain.files import read_json
+from minitrain.hf.hub import KEY
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_TEXT_MODEL = {
+    "model.language_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+}
+
+
+def open_tensors(folder: Path, name: str) -> dict[str, Any]:
+    """`name` is what the user called the folder."""
+    if (folder / SINGLE_FILE).exists():
+        files = [SINGLE_FILE]
+    elif (folder / INDEX_FILE).exists():
+        files = sorted(set(read_json(folder / INDEX_FILE, ConfigError)["weight_map"].values()))
+    else:
+        raise ConfigError(f'{KEY} = "{name}" holds neither {SINGLE_FILE} nor {INDEX_FILE}.')
+    stored: dict[str, Any] = {}
+    for file in files:
+        try:
+            handle = safe_open(folder / file, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"{folder / file} cannot be read: {error}") from error
+        names = handle.keys()
+        stored |= {name: handle.get_slice(name) for name in names}
+    return stored
+
+
+def unwrapped(stored: dict[str, Any]) -> dict[str, Any]:
+    """With the names that the text model has when it is not beside a vision tower."""
+    renamed = {}
+    for name, handle in stored.items():
+        prefix = next((prefix for prefix in _TEXT_MODEL if name.startswith(prefix)), "")
+        plain = _TEXT_MODEL.get(prefix, "") + name.removeprefix(prefix)
+        if plain in renamed:
+            raise ConfigError(f"The folder holds {plain} under two names, one of them {name}.")
+        renamed[plain] = handle
+    return renamed
+
+
+def unfused(stored: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Where `wanted` has a tensor for each expert, those in place of `gate_up_proj` [E, 2 width, D]
+    and `down_proj` [E, D, width]."""
+    kinds = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    handles = dict(stored)
+    for name, handle in stored.items():
+        experts, _, last = name.rpartition(".")
+        if last not in kinds or len(shape := handle.get_shape()) != 3:
+            continue
+        first = f"{experts}.0.{kinds[last][0]}.weight"
+        size, odd = divmod(shape[1], len(kinds[last]))
+        if first in wanted and first not in stored and not odd:
+            del handles[name]
+            for place, kind in enumerate(kinds[last]):
+                for expert in range(shape[0]):
+                    matrix = _OneExpert(handle, expert, place * size, size)
+                    handles[f"{experts}.{expert}.{kind}.weight"] = matrix
+    return handles
+
+
+class _OneExpert:
+    """`stack[expert, start : start + size]`."""
+
+    def __init__(self, stack: Any, expert: int, start: int, size: int) -> None:
+        self._stack, self._expert, self._start, self._size = stack, expert, start, size
+        self.get_dtype = stack.get_dtype
+
+    def get_shape(self) -> list[int]:
+        return [self._size, self._stack.get_shape()[2]]
+
+    def __getitem__(self, part: tuple[slice, slice]) -> Tensor:
+        outputs, inputs = part
+        outputs = slice(self._start + outputs.start, self._start + outputs.stop)
+        return self._stack[self._expert : self._expert + 1, outputs, inputs][0]

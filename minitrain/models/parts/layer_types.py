@@ -1,0 +1,91 @@
+"""Configs whose layers differ in their attention: full, over a sliding window, or linear."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from minitrain.errors import ConfigError, listed
+from minitrain.models.config import DecoderConfig
+
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
+L = TypeVar("L", bound="LayerTypesConfig")
+W = TypeVar("W", bound="WindowConfig")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerTypesConfig(DecoderConfig):
+    layer_types: tuple[str, ...] | None = None
+    """Repeats if an override adds layers. None: as `usual_layer_type` says."""
+
+    LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
+    PATTERN_KEYS: ClassVar[tuple[str, ...]] = ()
+    """The fields that `usual_layer_type` reads."""
+
+    def usual_layer_type(self, number: int) -> str:
+        raise NotImplementedError
+
+    def layer_type(self, number: int) -> str:
+        if self.layer_types:
+            return self.layer_types[number % len(self.layer_types)]
+        return self.usual_layer_type(number)
+
+    @property
+    def all_layer_types(self) -> list[str]:
+        return [self.layer_type(number) for number in range(self.num_hidden_layers)]
+
+    def check(self) -> None:
+        super().check()
+        if unknown := sorted(set(self.layer_types or ()) - set(self.LAYER_TYPES)):
+            raise ConfigError(
+                f"The model's layer_types has {listed(unknown)}, but only "
+                f"{listed(self.LAYER_TYPES)} are implemented."
+            )
+
+    def shrunk(self: L) -> L:
+        types = self.all_layer_types
+        small = super().shrunk()
+        layers = max(small.num_hidden_layers, *(types.index(kind) + 1 for kind in types))
+        return dataclasses.replace(small, num_hidden_layers=layers)
+
+    def to_hf(self) -> dict[str, Any]:
+        return super().to_hf() | {"layer_types": self.all_layer_types}
+
+    @classmethod
+    def from_hf(cls: type[L], table: Mapping[str, Any], source: str) -> L:
+        config = super().from_hf(table, source)
+        if config.layer_types is not None and len(config.layer_types) != config.num_hidden_layers:
+            raise ConfigError(
+                f"{source}: layer_types has {len(config.layer_types)} entries, but "
+                f"num_hidden_layers = {config.num_hidden_layers}."
+            )
+        return config
+
+    def overridden(self: L, overrides: Mapping[str, Any]) -> L:
+        config = super().overridden(overrides)
+        changed = any(getattr(config, key) != getattr(self, key) for key in self.PATTERN_KEYS)
+        if changed and "layer_types" not in overrides:  # the old list would hide the change
+            return dataclasses.replace(config, layer_types=None)
+        return config
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowConfig(LayerTypesConfig):
+    sliding_window: int | None = 4096
+
+    def window(self, number: int) -> int | None:
+        return self.sliding_window if self.layer_type(number) == SLIDING else None
+
+    def attention_cost(self, number: int, seq_len: int) -> int:
+        return self.attention_size * min(self.window(number) or seq_len, seq_len)
+
+    def check(self) -> None:
+        super().check()
+        self.require_positive("sliding_window")
+        if self.sliding_window is None and SLIDING in self.all_layer_types:
+            raise ConfigError(f"The model has layers of {SLIDING}, but no sliding_window.")
+
+    def shrunk(self: W) -> W:
+        window = self.sliding_window and min(self.sliding_window, 7)  # or no test would reach it
+        return dataclasses.replace(super().shrunk(), sliding_window=window)

@@ -1,0 +1,101 @@
+"""Which keys a query sees, in forms whose size does not grow with the square of the length."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
+
+class DocumentMask:
+    """On a CPU, stands for the additive mask [B, 1, S, S], which `CausalAttention` never builds.
+
+    Code that uses it as a tensor, as SDPA does with its `attn_mask`, gets that square.
+    """
+
+    def __init__(self, documents: Tensor, dtype: torch.dtype) -> None:
+        self.documents, self.dtype = documents, dtype
+
+    def to_dense(self) -> Tensor:
+        visible = (self.documents[:, None, :, None] == self.documents[:, None, None, :]).tril()
+        return torch.zeros_like(visible, dtype=self.dtype).masked_fill(~visible, -torch.inf)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*_dense(args), **{k: _dense(v) for k, v in (kwargs or {}).items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.to_dense(), name)
+
+
+def _dense(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_dense(item) for item in value)
+    return value.to_dense() if isinstance(value, DocumentMask) else value
+
+
+def _on_the_square(operator: str) -> Callable:
+    return lambda mask, *others: getattr(mask.to_dense(), operator)(*_dense(others))
+
+
+# Python looks operators up on the class, and so never asks __getattr__ for them.
+_ARITHMETIC = ("getitem", "len", "neg", "add", "radd", "sub", "mul", "rmul")
+for _name in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(DocumentMask, f"__{_name}__", _on_the_square(f"__{_name}__"))
+
+Mask = Tensor | BlockMask | DocumentMask
+
+
+def document_mask(documents: Tensor, dtype: torch.dtype) -> Mask:
+    """Lets a token see the earlier tokens that have its number in `documents` [B, S]."""
+    if documents.is_cuda:
+        return block_sparse_mask(documents)
+    return DocumentMask(documents, dtype)
+
+
+def block_sparse_mask(documents: Tensor) -> BlockMask:
+    def visible(sequence: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (documents[sequence, query] == documents[sequence, key])
+
+    sequences, tokens = documents.shape
+    return compiled(create_block_mask)(visible, sequences, None, tokens, tokens, documents.device)
+
+
+def within_window(
+    mask: BlockMask | None, tokens: int, window: int, device: torch.device
+) -> BlockMask:
+    """`mask`, or a causal one, in which a query sees only the last `window` keys.
+
+    It looks at blocks and not at tokens, and so is cheap enough for every layer to repeat.
+    """
+
+    def visible(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        is_near = (key <= query) & (query - key < window)
+        return is_near if mask is None else is_near & mask.mask_mod(sequence, head, query, key)
+
+    size = 128 if mask is None else mask.BLOCK_SIZE[0]
+    starts = torch.arange(math.ceil(tokens / size), device=device) * size
+    distance = (starts[:, None] - starts)[None, None]  # [1, 1, query blocks, key blocks]
+    kept = (distance >= 0) & (distance - (size - 1) < window)
+    if mask is not None:
+        kept = kept & mask.to_dense().bool()
+    kept_first = kept.int().argsort(dim=-1, descending=True, stable=True).int()
+    return BlockMask.from_kv_blocks(
+        kept.sum(-1, dtype=torch.int32),
+        kept_first,
+        BLOCK_SIZE=size,
+        mask_mod=visible,
+        seq_lengths=(tokens, tokens),
+    )
+
+
+@cache
+def compiled(function: Callable) -> Callable:
+    """Compiled on first use, so that a run without masks never loads the compiler."""
+    # Even while a NaN is traced with compiling switched off: eager, these hold every score.
+    return torch.compiler.set_stance("default")(torch.compile(function, dynamic=False))
