@@ -138,3 +138,8 @@ def count_labels(batch: Batch) -> int:
 
 def count_tokens(batch: Batch) -> int:
     return int(batch["is_token"].sum()) if "is_token" in batch else batch["input_ids"].numel()
+
+
+def documents_of(batch: Batch) -> Tensor | None:
+    """[B, S]: a number that rises at each document's start."""
+    return (batch["positions"] == 0).cumsum(1) if "positions" in batch else None

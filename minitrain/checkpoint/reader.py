@@ -7,6 +7,7 @@ from minitrain.checkpoint.save import TOKENIZER_FOLDER
 from minitrain.checkpoint.store import Store, is_checkpoint
 from minitrain.data import Tokenizer
 from minitrain.errors import CheckpointError, listed
+from minitrain.hf.config import mtp_layers_in
 from minitrain.models import Decoder
 from minitrain.models.choose import spec_for_type
 
@@ -32,7 +33,7 @@ class Reader:
     def meta_model(self) -> Decoder:
         table, source = self.manifest.model, str(self.folder)
         spec = spec_for_type(self.manifest.config["model"]["name"], table["model_type"], source)
-        return Decoder(spec, spec.config_class.from_hf(table, source))
+        return Decoder(spec, spec.config_class.from_hf(table, source), mtp_layers_in(table))
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self.folder / TOKENIZER_FOLDER

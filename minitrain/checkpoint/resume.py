@@ -12,6 +12,7 @@ from minitrain.checkpoint.state import declare_tensors, kind_of, show
 from minitrain.checkpoint.store import DAMAGE_NOTE, Store, is_checkpoint
 from minitrain.config.schema import Checkpoint
 from minitrain.errors import CheckpointError, listed
+from minitrain.hf.config import mtp_layers_in
 from minitrain.models.info import ModelInfo
 from minitrain.patterns import NAME_THE_NEW, matches
 from minitrain.runtime.world import World
@@ -40,7 +41,14 @@ class Start:
         """If only weights are taken, those that match a pattern in `new` may be lacking."""
         stored = {k: v for k, v in self.manifest.tensors.items() if kind_of(k) == "weights"}
         wanted = declare_tensors(outline, None)
-        if self.weights_only:
+        if self.weights_only:  # multi-token layers may come and go
+            own = outline.config.num_hidden_layers
+            if self.manifest.model["num_hidden_layers"] == own:
+                counts = sorted([mtp_layers_in(self.manifest.model), outline.mtp_layers])
+                numbers = range(own + counts[0], own + counts[1])
+                extra = [f"model.{kind}.{n}.*" for kind in ("layers", "mtp") for n in numbers]
+                stored = {k: v for k, v in stored.items() if not matches(k, extra)}
+                new = [*new, *extra]
             stored |= {name: wanted[name] for name in self.lacking(outline) if matches(name, new)}
         changes = _differences(stored, wanted, show)
         if not (changes or self.weights_only):

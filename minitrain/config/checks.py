@@ -29,5 +29,8 @@ def check_across_keys(config: Config) -> None:
             "validation.enable needs exactly one of validation.dataset and validation.fraction."
         )
 
+    if config.objective.mtp_layers and not config.objective.mtp_weight:
+        raise ConfigError("objective.mtp_layers does nothing while objective.mtp_weight is 0.")
+
     if config.data.sources and config.training.dataset != "builtin":
         raise ConfigError("training.dataset and data.sources are both set. Keep one of them.")

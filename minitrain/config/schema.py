@@ -88,6 +88,10 @@ class Objective:
     """The weight of the z-loss: the mean over labels of the logits' squared log-sum-exp."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for an objective of your own."""
+    mtp_weight: Rate = 0.0
+    """The weight of multi-token prediction. At 0, its layers are not built."""
+    mtp_layers: Annotated[int, Bound("from 1 to 64", lambda value: 1 <= value <= 64)] | None = None
+    """How many further tokens it predicts. Unset: as the pretrained model does, or else 1."""
 
 
 @dataclass(frozen=True)

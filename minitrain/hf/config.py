@@ -18,3 +18,9 @@ def text_config(table: Mapping[str, Any], wrapper_type: str | None, source: str)
     if not isinstance(text := table.get("text_config"), Mapping):
         raise ConfigError(f'{source} has model_type = "{wrapper_type}", but no text_config.')
     return {**text, **{key: table[key] for key in _FROM_THE_WRAPPER if table.get(key) is not None}}
+
+
+def mtp_layers_in(table: dict[str, Any]) -> int:
+    """How many layers of multi-token prediction a config.json names."""
+    keys = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+    return next(filter(None, map(table.get, keys)), 0)

@@ -36,6 +36,7 @@ class Export:
             else tensor
             for name, tensor in outline.tensors.items()
         }
+        self.copies = outline.spec.hf_copies(outline.config, outline.mtp_layers)
         self.files = split_state_dict_into_shards_factory(
             self.tensors,
             get_storage_size=lambda tensor: tensor.nbytes,
@@ -45,7 +46,7 @@ class Export:
 
     @property
     def size(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
+        return sum(self.tensors[name].nbytes for name in (*self.tensors, *self.copies.values()))
 
     def write_weights(self, source: Path, out: Path, rank: int = 0, ranks: int = 1) -> None:
         """This rank's turn of the files, from the DCP folder `source`."""
@@ -53,7 +54,9 @@ class Export:
             tensors = {name: torch.empty_like(self.tensors[name], device="cpu") for name in names}
             read_tensors(tensors, source)
             try:
-                write_safetensors(self.outline.spec, tensors, out / file, self.outline.config)
+                write_safetensors(
+                    self.outline.spec, tensors, out / file, self.outline.config, self.copies
+                )
             except SafetensorError as error:
                 raise CheckpointError(f"Writing {out / file} failed: {error}") from error
             del tensors
@@ -77,6 +80,7 @@ class Export:
                     self.outline.spec, name, self.tensors[name], self.outline.config
                 )
             }
+            places |= {copy: places[name] for copy, name in self.copies.items()}
             index = {"metadata": {"total_size": self.size}, "weight_map": places}
             (out / INDEX_FILE).write_text(json.dumps(index, indent=2))
 
@@ -109,12 +113,19 @@ class Export:
 
 
 def write_safetensors(
-    spec: ModelSpec, tensors: Mapping[str, Tensor], path: Path, config: DecoderConfig
+    spec: ModelSpec,
+    tensors: Mapping[str, Tensor],
+    path: Path,
+    config: DecoderConfig,
+    copies: Mapping[str, str] | None = None,
 ) -> None:
     pieces = (
         piece for name, tensor in tensors.items() for piece in hf_pieces(spec, name, tensor, config)
     )
-    save_file(dict(pieces), path, metadata={"format": "pt"})
+    repeated = {
+        copy: tensors[name].clone() for copy, name in (copies or {}).items() if name in tensors
+    }
+    save_file(dict(pieces) | repeated, path, metadata={"format": "pt"})
 
 
 def _is_older_version(old: Path, new: Path) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from minitrain.errors import ConfigError, listed
-from minitrain.hf.config import text_config
+from minitrain.hf.config import mtp_layers_in, text_config
 from minitrain.hf.hub import KEY, local_folder, read_config
 from minitrain.hf.quantized import dequantized
 from minitrain.hf.stored import INDEX_FILE as INDEX_FILE
@@ -33,7 +33,7 @@ def hf_pieces(
     """The Hugging Face tensors that make up the whole `tensor`, as the files hold them."""
     if layout := spec.hf_layout(name, config):
         tensor = layout.to_hf(tensor).contiguous()
-    return _named_pieces(spec.hf_name(name), tensor)
+    return _named_pieces(spec.hf_name(name, config), tensor)
 
 
 def _named_pieces(hf_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -55,14 +55,19 @@ class Pretrained:
         wanted = {
             hf_name
             for ours, tensor in model.tensors().items()
-            for hf_name, _ in _named_pieces(model.spec.hf_name(ours), tensor)
+            for hf_name, _ in _named_pieces(model.spec.hf_name(ours, model.config), tensor)
         }
         stored = open_tensors(self.folder, name)
         if model.spec.hf_wrapper_type:
             stored = unwrapped(stored)
-        stored = self._without_other_parts(stored, wanted, table, model)
+        copies = model.spec.hf_copies(model.config, model.mtp_layers)
+        stored = {name: handle for name, handle in stored.items() if name not in copies}
+        # In a model cut short, an ordinary layer has the number of our multi-token one.
+        is_cut = model.config.num_hidden_layers < table.get("num_hidden_layers", 0)
+        stored = self._without_other_parts(stored, set() if is_cut else wanted, table, model)
         self.stored = unfused(dequantized(stored, table.get("quantization_config")), wanted)
         self._fit_vocabulary(model, table)
+        new = [*new, *self._absent_mtp_layers(model)]
         self.lacking = [
             name
             for name, tensor in model.tensors().items()
@@ -78,11 +83,20 @@ class Pretrained:
                 continue
             part = shard_extent(tensor).slices
             layout = model.spec.hf_layout(name, model.config)
-            for hf_name, piece in _named_pieces(model.spec.hf_name(name), tensor):
+            for hf_name, piece in _named_pieces(model.spec.hf_name(name, model.config), tensor):
                 if not piece.numel():
                     continue
                 stored, own = self.stored[hf_name], part[tensor.ndim - piece.ndim :]
                 piece.copy_(layout.read(stored, own) if layout else stored[own])
+
+    def _absent_mtp_layers(self, model: Decoder) -> Iterator[str]:
+        """Patterns for those that the folder has no trace of. They start from the seed."""
+        for number in model.model.mtp:
+            if (
+                model.spec.hf_name(f"model.mtp.{number}.eh_proj.weight", model.config)
+                not in self.stored
+            ):
+                yield from (f"model.mtp.{number}.*", f"model.layers.{number}.*")
 
     def _without_other_parts(
         self, stored: dict[str, Any], wanted: set[str], table: dict[str, Any], model: Decoder
@@ -161,7 +175,7 @@ def _other_part(name: str, table: dict[str, Any], model: Decoder) -> tuple[str, 
     if not layer or int(layer[1]) < model.config.num_hidden_layers:
         return None
     beyond = int(layer[1]) - table.get("num_hidden_layers", 0)
-    if 0 <= beyond < (table.get("num_nextn_predict_layers") or table.get("num_mtp_layers") or 0):
+    if 0 <= beyond < mtp_layers_in(table):
         return "the multi-token prediction layers", layer[0]
     return "the layers past num_hidden_layers", layer[0]
 

@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from minitrain.config.schema import Model
+from minitrain.config.schema import Model, Objective
 from minitrain.errors import ConfigError, listed
 from minitrain.hf import hub
-from minitrain.hf.config import text_config
+from minitrain.hf.config import mtp_layers_in, text_config
 from minitrain.models import (
     deepseek_v2,
     deepseek_v3,
@@ -39,8 +39,9 @@ BUILT_IN = {
 }
 
 
-def build_model(settings: Model) -> Decoder:
-    spec = find_spec(settings.name)
+def build_model(settings: Model, objective: Objective | None = None) -> Decoder:
+    """The `objective` may ask for layers of multi-token prediction."""
+    spec, table = find_spec(settings.name), {}
     if settings.from_pretrained:
         table = hub.read_config(settings.from_pretrained)
         source = f"{settings.from_pretrained}/config.json"
@@ -60,7 +61,15 @@ def build_model(settings: Model) -> Decoder:
         )
     config = config.overridden(settings.overrides)
     config.check()
-    model = Decoder(spec, config)
+    mtp_layers = 0
+    if objective and objective.mtp_weight:
+        mtp_layers = objective.mtp_layers or mtp_layers_in(table) or 1
+        if mtp_layers > 1 and "{" not in spec.hf_mtp_names["eh_proj"]:
+            raise ConfigError(
+                f"The files of {spec.hf_model_type} have room for one layer of multi-token "
+                "prediction. Set objective.mtp_layers = 1."
+            )
+    model = Decoder(spec, config, mtp_layers)
     _check_parts(model)
     return model
 

@@ -18,7 +18,7 @@ C = TypeVar("C", bound="DecoderConfig")
 # Keys of config.json that have no bearing on the logits.
 _BOOKKEEPING = {
     "_name_or_path", "_attn_implementation_autoset", "architectures", "auto_map", "aux_loss_alpha",
-    "dtype", "ep_size", "is_llama_config", "model_type", "num_mtp_layers",
+    "dtype", "ep_size", "is_llama_config", "model_type", "mtp_layer_types", "num_mtp_layers",
     "num_nextn_predict_layers", "output_router_logits", "pretraining_tp", "qk_head_dim",
     "router_aux_loss_coef", "seq_aux", "torch_dtype", "transformers.js_config",
     "transformers_version", "use_cache",
@@ -87,6 +87,15 @@ class DecoderConfig:
     def attention_cost(self, number: int, seq_len: int) -> int:
         """Multiply-adds that layer `number` spends on mixing one token with the others."""
         return self.attention_size * seq_len
+
+    @property
+    def mtp_template(self) -> int:
+        """The layer whose kind of block multi-token prediction takes."""
+        return self.num_hidden_layers - 1
+
+    def mtp_to_hf(self, layers: int) -> dict[str, Any]:
+        """What config.json says of that many layers of multi-token prediction."""
+        return {"num_nextn_predict_layers": layers, "num_mtp_layers": layers}
 
     def check(self) -> None:
         """Refuse sizes that make no model."""

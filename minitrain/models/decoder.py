@@ -15,6 +15,7 @@ from minitrain.nn import Context, Embedding, MoE, OutputHead, Router, Routing
 from minitrain.nn.context import SequenceCut
 from minitrain.nn.embedding import widen_embeddings
 from minitrain.nn.masks import document_mask
+from minitrain.nn.multi_token import MultiTokenParts, labels_ahead, look_ahead
 
 
 class Stage(NamedTuple):
@@ -32,42 +33,60 @@ class Output(NamedTuple):
     """The reports of the MoE layers, by layer number."""
 
 
-def part_builders(spec: ModelSpec, config: DecoderConfig) -> dict[str, Callable[[], Any]]:
+def part_builders(
+    spec: ModelSpec, config: DecoderConfig, mtp_layers: int = 0
+) -> dict[str, Callable[[], Any]]:
     """What builds each part of the model, by its name, in the order of use."""
     dim, vocab_size = config.hidden_size, config.vocab_size
+    make_norm = spec.norm or (lambda _: nn.RMSNorm(dim, config.rms_norm_eps))
+    extra = range(config.num_hidden_layers, config.num_hidden_layers + mtp_layers)
     makers = {
         "model.embed_tokens": spec.embedding or (lambda _: Embedding(vocab_size, dim)),
         **{
             f"model.layers.{number}": lambda config, number=number: spec.block(config, number)
             for number in range(config.num_hidden_layers)
         },
-        "model.norm": spec.norm or (lambda _: nn.RMSNorm(dim, config.rms_norm_eps)),
+        "model.norm": make_norm,
         "lm_head": spec.head or (lambda _: OutputHead(dim, vocab_size)),
     }
+    for number in extra:
+        makers[f"model.mtp.{number}"] = lambda c: MultiTokenParts(dim, partial(make_norm, c))
+        makers[f"model.layers.{number}"] = lambda c: spec.block(c, c.mtp_template)
     return {name: partial(make, config) for name, make in makers.items()}
 
 
 class Body(nn.Module):
     """Holds what Hugging Face names `model.*`."""
 
-    def __init__(self, embedding: nn.Module, blocks: list[nn.Module], norm: nn.Module) -> None:
+    def __init__(self, parts: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self.embed_tokens = embedding
-        # A dict, so that layers keep their names when a pipeline rank drops the others.
-        self.layers = nn.ModuleDict({str(number): block for number, block in enumerate(blocks)})
-        self.norm = norm
+
+        def numbered(prefix: str) -> nn.ModuleDict:
+            """A dict, so that layers keep their names when a pipeline rank drops the others."""
+            own = (name for name in parts if name.startswith(prefix))
+            return nn.ModuleDict({name.removeprefix(prefix): parts[name] for name in own})
+
+        self.embed_tokens = parts["model.embed_tokens"]
+        self.layers = numbered("model.layers.")
+        self.norm = parts["model.norm"]
+        self.mtp = numbered("model.mtp.")
 
 
 class Decoder(nn.Module):
     """Built on the meta device: it gets memory and values only once it has been sharded."""
 
-    def __init__(self, spec: ModelSpec, config: DecoderConfig) -> None:
+    def __init__(self, spec: ModelSpec, config: DecoderConfig, mtp_layers: int = 0) -> None:
+        """The blocks of multi-token prediction are numbered on from the model's own."""
         super().__init__()
+        self.mtp_layers = mtp_layers
         self.spec, self.config, self.sequence_cut = spec, config, SequenceCut()
         with torch.device("meta"):
-            embedding, *blocks, norm, head = (b() for b in part_builders(spec, config).values())
-        self.model = Body(embedding, blocks, norm)
-        self.lm_head: OutputHead = head
+            parts = {
+                name: build() for name, build in part_builders(spec, config, mtp_layers).items()
+            }
+        self.model = Body(parts)
+        self.lm_head: OutputHead = parts["lm_head"]
+        embedding = self.model.embed_tokens
         self._embeds_positions = "positions" in inspect.signature(embedding.forward).parameters
         widen_embeddings(self)
         self.tie_weights()
@@ -75,7 +94,7 @@ class Decoder(nn.Module):
     @property
     def ends_with_embedding(self) -> bool:
         """Whether the last pipeline stage needs the embedding too."""
-        return self.config.tie_word_embeddings
+        return self.config.tie_word_embeddings or self.mtp_layers > 0
 
     def tie_weights(self) -> None:
         if self.config.tie_word_embeddings and self.lm_head is not None:
@@ -90,6 +109,7 @@ class Decoder(nn.Module):
         is_token: Tensor | None = None,
         stage: Stage | None = None,
         batch: Mapping[str, Any] | None = None,
+        multi_token: bool = False,
         **head_options: Any,
     ) -> Output:
         """`x` is token ids, or the hidden states of the stage before. On any mesh, the ids and
@@ -103,8 +123,7 @@ class Decoder(nn.Module):
             is_token = x.new_ones(shape, dtype=torch.bool)
         if first:
             batch = batch or {"input_ids": x}
-            where = {"positions": cut.by_cp(positions)} if self._embeds_positions else {}
-            x = self.model.embed_tokens(cut.by_cp(x), **where)  # [B, S/cp/tp, D]
+            x = self._embed(x, positions)  # [B, S/cp/tp, D]
         context = self.context(positions, documents, is_token, batch or {}, x.dtype)
 
         routing = {}
@@ -114,10 +133,43 @@ class Decoder(nn.Module):
                 routing[number] = report
         if not last:
             return Output(x, routing)
+        x = self.model.norm(x)
         if labels is None:
-            return Output(self.lm_head(self.model.norm(x)), routing)
-        predictions = self.lm_head(self.model.norm(x), cut.by_cp(labels), **head_options)
+            return Output(self.lm_head(x), routing)
+        predictions = self.lm_head(x, cut.by_cp(labels), **head_options)
+        if multi_token:
+            losses = []
+            for depth, hidden in enumerate(self.hidden_ahead(x, context, routing), start=1):
+                ahead = cut.by_cp(labels_ahead(labels, depth, documents))
+                losses.append(self.lm_head(hidden, ahead).loss)
+            predictions = predictions._replace(multi_token=tuple(losses))
         return Output(predictions if stage else predictions.loss, routing)
+
+    def hidden_ahead(
+        self, x: Tensor, context: Context, routing: dict[int, Routing]
+    ) -> Iterator[Tensor]:
+        """The head's input at each depth of multi-token prediction, from its input `x` at none."""
+        batch, cut, documents = context.batch, self.sequence_cut, context.documents
+        ids = batch["input_ids"]
+        positions = batch.get("positions", torch.arange(ids.shape[1], device=ids.device)[None])
+        is_token = batch.get("is_token", torch.ones_like(ids, dtype=torch.bool))
+        # Whole sequences are shifted, and only then cut.
+        for depth, (number, parts) in enumerate(self.model.mtp.items(), start=1):
+            embeddings = self._embed(
+                look_ahead(ids, depth, documents), look_ahead(positions, depth, documents)
+            )
+            counts = cut.by_tp(cut.by_cp(look_ahead(is_token, depth, documents)))
+            context = context._replace(is_token=counts.contiguous())
+            x, report = self.model.layers[number](parts(embeddings, x), context)
+            if report is not None:
+                routing[int(number)] = report
+            x = parts.norm(x)  # type: ignore[operator]
+            yield x
+
+    def _embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        by_cp = self.sequence_cut.by_cp
+        where = {"positions": by_cp(positions)} if self._embeds_positions else {}
+        return self.model.embed_tokens(by_cp(ids), **where)
 
     def context(
         self,
@@ -137,7 +189,7 @@ class Decoder(nn.Module):
     def _only_stage(self) -> Stage:
         layers = range(self.config.num_hidden_layers)
         ends = self.model.embed_tokens, self.lm_head
-        if len(self.model.layers) < len(layers) or None in ends:
+        if None in ends or any(str(number) not in self.model.layers for number in layers):
             raise ConfigError(
                 "With parallelism.pipeline_parallel_degree above 1, a rank holds only some layers, "
                 "so its model cannot be called by itself. Use the trainer's forward_backward() or "
@@ -173,11 +225,16 @@ class Decoder(nn.Module):
 
     def layer_flops(self, seq_len: int) -> list[int]:
         """Training FLOPs per token of each layer and then of the head, as torchtitan counts."""
+        config, own = self.config, self.config.num_hidden_layers
         layers = [
-            active_parameters(block) + self.config.attention_cost(number, seq_len)
+            active_parameters(block)
+            + config.attention_cost(number if number < own else config.mtp_template, seq_len)
             for number, block in self.blocks()
         ]
-        return [6 * count for count in (*layers, self.lm_head.weight.numel())]
+        # Multi-token prediction runs where the head does.
+        head = (1 + self.mtp_layers) * self.lm_head.weight.numel()
+        head += sum(layers[own:]) + count_parameters(self.model.mtp)
+        return [6 * count for count in (*layers[:own], head)]
 
 
 def layer_of(name: str) -> str:

@@ -25,6 +25,7 @@ class ModelInfo:
     n_parameters: int
     n_active_parameters: int
     flops_per_token: int
+    mtp_layers: int = 0
 
     @classmethod
     def of(cls, model: Decoder, seq_len: int) -> "ModelInfo":
@@ -42,10 +43,12 @@ class ModelInfo:
             n_parameters=count_parameters(model),
             n_active_parameters=active_parameters(model),
             flops_per_token=sum(model.layer_flops(seq_len)),
+            mtp_layers=model.mtp_layers,
         )
 
 
 def hf_config(model: Decoder) -> dict[str, Any]:
     """The model's config.json."""
     kind = {"model_type": model.spec.hf_model_type, "architectures": [model.spec.hf_architecture]}
-    return json.loads(json.dumps(kind | model.config.to_hf()))  # as it will be read back
+    mtp = model.config.mtp_to_hf(model.mtp_layers) if model.mtp_layers else {}
+    return json.loads(json.dumps(kind | model.config.to_hf() | mtp))  # as it will be read back

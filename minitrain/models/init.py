@@ -51,7 +51,7 @@ def initialize(model: Decoder, seed: int, only: Collection[str] | None = None) -
     `initializer_range`, biases 0, and other vectors 1."""
     std = model.config.initializer_range
     wanted = {name: p for name, p in model.named_parameters() if only is None or name in only}
-    for part, build in part_builders(model.spec, model.config).items():
+    for part, build in part_builders(model.spec, model.config, model.mtp_layers).items():
         if not (names := [name for name in wanted if name.startswith(f"{part}.")]):
             continue
         with rng.seeding_torch(torch.device("cpu"), seed, part):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from minitrain.models.parts.hybrid import (
+    HYBRID_MTP_NAMES,
     HYBRID_NAMES,
     HYBRID_ROLES,
     PUBLISHED,
@@ -66,5 +67,6 @@ SPEC = ModelSpec(
     hf_wrapper_type="qwen3_5",
     hf_architecture="Qwen3_5ForCausalLM",
     hf_names=HYBRID_NAMES,
+    hf_mtp_names=HYBRID_MTP_NAMES,
     hf_layouts=hybrid_layouts,
 )

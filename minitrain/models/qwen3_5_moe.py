@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT, SoftmaxMoEConfig, softmax_moe
 from minitrain.models.parts.hybrid import (
+    HYBRID_MTP_NAMES,
     HYBRID_NAMES,
     HYBRID_ROLES,
     PUBLISHED,
@@ -96,5 +97,6 @@ SPEC = ModelSpec(
         },
         "shared_experts.output_gate.weight": "shared_expert_gate.weight",
     },
+    hf_mtp_names=HYBRID_MTP_NAMES,
     hf_layouts=hybrid_layouts,
 )

@@ -1,6 +1,7 @@
 """`ModelSpec`: all that the trainer needs to know about a kind of model."""
 
 import enum
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +34,18 @@ def feed_forward_roles(name: str) -> dict[str, Role]:
     }
 
 
+# As DeepSeek-V3's files have them, with copies of the embedding and the head, which vLLM reads.
+MTP_NAMES = {
+    "enorm": "model.layers.{layer}.enorm",
+    "hnorm": "model.layers.{layer}.hnorm",
+    "eh_proj": "model.layers.{layer}.eh_proj",
+    "norm": "model.layers.{layer}.shared_head.norm",
+    "block": "model.layers.{layer}",
+    "model.embed_tokens.weight": "model.layers.{layer}.embed_tokens.weight",
+    "lm_head.weight": "model.layers.{layer}.shared_head.head.weight",
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     block: Callable[[Any, int], nn.Module]
@@ -47,6 +60,8 @@ class ModelSpec:
     """Endings of our tensor names that differ in Hugging Face files. `{}` numbers a stack."""
     hf_layouts: Callable[[Any], Mapping[str, Layout]] | None = None
     """From the config: endings of our names whose tensors the files hold in another order."""
+    hf_mtp_names: Mapping[str, str] = field(default_factory=MTP_NAMES.copy)
+    """Where the files keep multi-token prediction. `layer` is its number, and `index` from 0."""
     hf_wrapper_type: str | None = None
     """The `model_type` of folders that hold this model as `text_config`, beside a vision tower."""
     embedding: Callable[[Any], nn.Module] | None = None
@@ -83,11 +98,26 @@ class ModelSpec:
                     return False
         return True
 
-    def hf_name(self, name: str) -> str:
+    def hf_name(self, name: str, config: DecoderConfig | None = None) -> str:
+        found = re.fullmatch(r"model\.(?:mtp\.(\d+)\.(\w+)|layers\.(\d+))(\..*)", name)
+        if found and config and (layer := int(found[1] or found[3])) >= config.num_hidden_layers:
+            prefix = self.hf_mtp_names[found[2] or "block"]
+            name = prefix.format(layer=layer, index=layer - config.num_hidden_layers) + found[4]
         for ours, theirs in self.hf_names.items():
             if f".{name}".endswith(f".{ours}"):
                 return name.removesuffix(ours) + theirs
         return name
+
+    def hf_copies(self, config: DecoderConfig, mtp_layers: int) -> dict[str, str]:
+        """The names under which the files repeat a tensor, each with our name for that."""
+        copies = {}
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            ours = "model.embed_tokens.weight" if config.tie_word_embeddings else name
+            for index in range(mtp_layers if name in self.hf_mtp_names else 0):
+                copies[self.hf_mtp_names[name].format(layer=config.num_hidden_layers + index)] = (
+                    ours
+                )
+        return copies
 
     def hf_layout(self, name: str, config: DecoderConfig) -> Layout | None:
         layouts = self.hf_layouts(config) if self.hf_layouts else {}

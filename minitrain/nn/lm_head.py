@@ -27,6 +27,8 @@ class Predictions(NamedTuple):
     """[B, S]: each label's log-probability, and 0 where there is no label."""
     logsumexp: Tensor
     """[B, S]: the log-sum-exp of each token's logits, and 0 where there is no label."""
+    multi_token: tuple[Tensor, ...] = ()
+    """The summed cross-entropy at each depth of multi-token prediction."""
 
 
 class OutputHead(nn.Linear):

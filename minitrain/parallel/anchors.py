@@ -72,7 +72,7 @@ class Anchors:
 def depth_of(name: str, layers: int) -> int:
     """-1 for a parameter of the embedding, then its layer's number, then `layers`."""
     if name.startswith("model.layers."):
-        return int(name.split(".")[2])
+        return min(int(name.split(".")[2]), layers)
     return -1 if name.startswith("model.embed_tokens") else layers
 
 

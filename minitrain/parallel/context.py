@@ -114,4 +114,5 @@ def _join_sequence(group: ProcessGroup, forward: Callable, *args: Any, **kwargs:
     if not isinstance(output, Predictions):
         return joined(output)
     per_token = joined(torch.stack([output.log_probs, output.logsumexp], dim=-1))
-    return Predictions(all_reduce(output.loss, group, same_use=True), *per_token.unbind(-1))
+    log_probs, logsumexp = per_token.unbind(-1)
+    return Predictions(all_reduce(output.loss, group, same_use=True), log_probs, logsumexp)

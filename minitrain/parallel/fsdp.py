@@ -92,7 +92,8 @@ def _placement(ranks: int) -> Callable[[nn.Parameter], Shard]:
 
 def _prefetch_whole_blocks(model: Decoder) -> None:
     """FSDP2 relies on the host running ahead of the GPU, which EP's wait for sizes prevents."""
-    blocks = [units_of(block) for _, block in model.blocks()]
+    # Not into multi-token prediction, which a forward pass may leave out.
+    blocks = [units_of(block) for n, block in model.blocks() if str(n) not in model.model.mtp]
     for earlier, later in pairwise(blocks):
         earlier[0].set_modules_to_forward_prefetch(later)
         later[0].set_modules_to_backward_prefetch(earlier)

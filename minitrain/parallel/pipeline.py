@@ -64,8 +64,10 @@ def _balanced_edges(costs: Sequence[int], stages: int) -> list[int]:
 
 
 def keep_only(model: Decoder, stages: Sequence[Stage]) -> None:
+    if not stages[-1].last:
+        model.model.mtp.clear()
     for number in list(model.model.layers):
-        if not any(int(number) in stage.layers for stage in stages):
+        if not (number in model.model.mtp or any(int(number) in stage.layers for stage in stages)):
             del model.model.layers[number]
     if not (stages[0].first or (stages[-1].last and model.ends_with_embedding)):
         model.model.embed_tokens = None  # type: ignore[assignment]

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minitrain.batch import Batch, BatchPlan, count_labels, count_rows
+from minitrain.batch import Batch, BatchPlan, count_labels, count_rows, documents_of
 from minitrain.checks.watchdog import Watchdog
 from minitrain.errors import ConfigError, DataError, listed
 from minitrain.models import Decoder
 from minitrain.models.decoder import Stage
 from minitrain.nn import Routing
 from minitrain.nn.lm_head import Predictions
+from minitrain.nn.multi_token import labels_ahead
 from minitrain.parallel import Mesh, fsdp
 from minitrain.parallel.anchors import Anchors, with_side_loss
 from minitrain.parallel.pipeline import Pipeline
@@ -34,15 +35,18 @@ class StepSums:
 
 @dataclass(frozen=True)
 class Goal:
-    """All that is minimised: the objective, the z-loss and the MoE balance loss."""
+    """All that is minimised: the objective, the z-loss, the MoE balance loss and MTP's."""
 
     objective: Objective
     z_loss_weight: float = 0.0
     balance_weight: float = 0.0
+    mtp_weight: float = 0.0
+    mtp_layers: int = 0
 
     @property
     def terms(self) -> list[str]:
-        return [*self.objective.terms, "aux_loss", *["z_loss"] * bool(self.z_loss_weight)]
+        optional = {"z_loss": self.z_loss_weight, "mtp_loss": self.mtp_layers}
+        return [*self.objective.terms, "aux_loss", *(name for name in optional if optional[name])]
 
     def divisors(self, batch: Batch) -> dict[str, float]:
         """For each term, from a global batch."""
@@ -51,6 +55,9 @@ class Goal:
             name = type(self.objective).__name__
             raise ConfigError(f'{name} divides by "{missing[0]}", which its count() does not give.')
         own = {name: float(counts[term.per]) for name, term in terms.items()}
+        for depth in range(1, self.mtp_layers + 1):  # the mean over depths of each one's mean
+            labels = labels_ahead(batch["labels"], depth, documents_of(batch))
+            own[f"mtp_loss/{depth}"] = self.mtp_layers * int((labels >= 0).sum())
         return own | {"aux_loss": count_rows(batch), "z_loss": count_labels(batch)}
 
 
@@ -64,9 +71,9 @@ class Microbatch:
 
     def record(self, name: str, total: Tensor, counted: bool = True) -> Tensor:
         """Divide a term's sum, and add it to the step's."""
-        mean = total / (self.divisors[name] or 1)
+        mean = total / (self.divisors.get(name) or 1)
         if counted:
-            self.sums.add(name, mean)
+            self.sums.add("mtp_loss" if name.startswith("mtp_loss/") else name, mean)
         return mean
 
 
@@ -146,21 +153,21 @@ class MicrobatchRunner:
         self, microbatch: Microbatch, stage: Stage, hidden: Tensor | None
     ) -> tuple[Tensor, Tensor | float]:
         batch, goal = _to_device(microbatch.filled, self.mesh.device), microbatch.goal
-        positions = batch.get("positions")
         with self.watch.phase("forward"):
             value, routing = self.model(
                 batch["input_ids"] if hidden is None else hidden,
                 labels=batch["labels"],
-                positions=positions,
-                documents=None if positions is None else (positions == 0).cumsum(1),
+                positions=batch.get("positions"),
+                documents=documents_of(batch),
                 is_token=batch["is_token"],
                 stage=stage,
                 batch=batch,
+                multi_token=goal.mtp_layers > 0,
                 fused=is_next_token(goal.objective),
                 z_loss_weight=goal.z_loss_weight,
             )
             if stage.last:
-                value = self._loss(microbatch, value)
+                value = self._loss(microbatch, value) + self._mtp_loss(microbatch, value)
         return value, self._balance_loss(microbatch, routing)
 
     def _loss(self, microbatch: Microbatch, predictions: Predictions) -> Tensor:
@@ -169,7 +176,8 @@ class MicrobatchRunner:
             return 0 * predictions.loss
         # The TP and CP ranks of a sequence all compute its loss. One of them reports it.
         counted = self.mesh.rank("sequence") == 0
-        real = Predictions(predictions.loss, *(x[:count] for x in predictions[1:]))
+        log_probs, logsumexp = predictions.log_probs[:count], predictions.logsumexp[:count]
+        real = Predictions(predictions.loss, log_probs, logsumexp)
         sums = objective.sums(real, _to_device(microbatch.real, self.mesh.device))
         if sums.keys() != objective.terms.keys() or any(x.ndim for x in sums.values()):
             found = listed(f"{name} of shape {list(x.shape)}" for name, x in sums.items())
@@ -186,6 +194,11 @@ class MicrobatchRunner:
             return predictions.loss / (microbatch.divisors["loss"] or 1)
         weighted = (weight * means[name] for name, weight in weights.items() if weight)
         return sum(weighted, predictions.loss.new_zeros(())).float()
+
+    def _mtp_loss(self, microbatch: Microbatch, predictions: Predictions) -> Tensor | float:
+        counted, totals = self.mesh.rank("sequence") == 0, enumerate(predictions.multi_token, 1)
+        means = [microbatch.record(f"mtp_loss/{depth}", x, counted) for depth, x in totals]
+        return microbatch.goal.mtp_weight * sum(means)
 
     def _balance_loss(self, microbatch: Microbatch, routing: dict[int, Routing]) -> Tensor | float:
         loads, weight = microbatch.sums.loads, microbatch.goal.balance_weight

@@ -68,7 +68,9 @@ def check_objective(objective: Objective) -> None:
         raise ConfigError(f"The objective is a {name}, not a minitrain.training.Objective.")
     if "loss" not in objective.terms:
         raise ConfigError(f'{name}.terms has no "loss", which is what curves and validation show.')
-    if taken := {"aux_loss", "z_loss", "grad_norm", "lr", "step"} & set(objective.terms):
+    if taken := {"aux_loss", "z_loss", "mtp_loss", "grad_norm", "lr", "step"} & set(
+        objective.terms
+    ):
         raise ConfigError(f'{name}.terms has "{min(taken)}", which the trainer logs. Rename it.')
     for key, value in {"": objective, **vars(objective)}.items():
         tensors = value.parameters() if isinstance(value, nn.Module) else [value]

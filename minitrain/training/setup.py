@@ -41,7 +41,11 @@ def shard_model(
     config: Config, mesh: Mesh, dtype: torch.dtype, start: Start | None = None
 ) -> ShardedModel:
     """Names, and stored weights, are checked against the whole model before it is cut up."""
-    model, new, pretrained = build_model(config.model), config.model.new_parameters, None
+    model, new, pretrained = (
+        build_model(config.model, config.objective),
+        config.model.new_parameters,
+        None,
+    )
     freeze(model, config.training.freeze)
     groups = assign_groups(model, config.optimizer.groups)
     info = ModelInfo.of(model, config.training.seq_len)

@@ -400,8 +400,9 @@ class Trainer:
 
     @property
     def _goal(self) -> Goal:
-        config = self.config
-        return Goal(self.objective, config.objective.z_loss_weight, config.moe.aux_loss_weight)
+        settings, balance_weight = self.config.objective, self.config.moe.aux_loss_weight
+        weights = settings.z_loss_weight, balance_weight, settings.mtp_weight
+        return Goal(self.objective, *weights, self.info.mtp_layers)
 
     @property
     def _resolved(self) -> Config:

@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
     config = load_config(overrides)
     world_size = options.world_size or ParallelDims.smallest(config.parallelism).world_size
     dims = ParallelDims.of(config.parallelism, world_size)
-    plan, model = BatchPlan.of(config, dims.dp), build_model(config.model)
+    plan, model = BatchPlan.of(config, dims.dp), build_model(config.model, config.objective)
     freeze(model, config.training.freeze)
     groups = assign_groups(model, config.optimizer.groups)
     build_optimizer(dict(model.named_parameters()), groups, config.optimizer)

@@ -14,7 +14,7 @@ from minitrain.batch import BatchPlan
 from minitrain.checks.probe import AnyKeys
 from minitrain.config import Config
 from minitrain.models import Decoder, build_model
-from minitrain.models.decoder import Stage
+from minitrain.models.decoder import Stage, part_builders
 from minitrain.nn import MoE
 from minitrain.nn.context import SequenceCut
 from minitrain.nn.lm_head import CHUNK_TOKENS
@@ -45,7 +45,7 @@ def memory_of(config: Config, world_size: int, pipeline_rank: int = 0) -> Memory
     """For the first rank of that pipeline rank, whose shards are never smaller than another's."""
     dims = ParallelDims.of(config.parallelism, world_size)
     plan, dtype = BatchPlan.of(config, dims.dp), planned_dtype(config)
-    model = build_model(config.model)
+    model = build_model(config.model, config.objective)
     freeze(model, config.training.freeze)
     groups = assign_groups(model, config.optimizer.groups)
     with _as_rank(pipeline_rank * world_size // dims.pp, world_size):
@@ -123,7 +123,7 @@ def _kept_by_loss(
     ids = math.ceil(model.config.vocab_size / dims.tp)
     chunk = min(tokens, CHUNK_TOKENS["cpu" if config.job.device == "cpu" else "cuda"])
     return (
-        hidden + hidden // dims.tp + 4 * ids * model.config.hidden_size,
+        (1 + model.mtp_layers) * (hidden + hidden // dims.tp + 4 * ids * model.config.hidden_size),
         chunk * ids * dtype.itemsize,
     )
 
@@ -135,7 +135,9 @@ def _kept_by_block(
     shape, settings = (sequences, config.training.seq_len), config.activation_checkpoint
     with torch_private.shapes_only():
         with torch.device("meta"):
-            block = model.spec.block(model.config, number)
+            block = part_builders(model.spec, model.config, model.mtp_layers)[
+                f"model.layers.{number}"
+            ]()
         tensors = {
             **{
                 k: torch.empty(p.shape, dtype=dtype, requires_grad=True)

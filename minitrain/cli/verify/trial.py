@@ -36,7 +36,10 @@ MOST_PARAMETERS, MOST_RANKS, MOST_TOKENS_PER_RANK = 30_000_000, 8, 32
 
 def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config, list[str]]:
     """The trial's config, and a note for each thing that was made smaller."""
-    dims, model = ParallelDims.of(config.parallelism, world_size), build_model(config.model)
+    dims, model = (
+        ParallelDims.of(config.parallelism, world_size),
+        build_model(config.model, config.objective),
+    )
     plan = BatchPlan.of(config, dims.dp)
     dims.check_model(model)
     freeze(model, config.training.freeze)
@@ -81,6 +84,7 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
     )
     settings |= {
         "job.device": "cpu",
+        "objective.mtp_layers": model.mtp_layers or None,
         "job.print_config": False,
         "training.dataset": str(folder / "tokens.npy"),
         "training.steps": STEPS,
@@ -92,7 +96,9 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
         "compile.enable": bool(config.compile.enable),
     }
     if architecture.num_hidden_layers < model.config.num_hidden_layers:
-        settings |= _patterns_that_match(config, Decoder(model.spec, architecture))
+        settings |= _patterns_that_match(
+            config, Decoder(model.spec, architecture, model.mtp_layers)
+        )
     return with_settings(bare, settings), notes
 
 
