@@ -23,7 +23,8 @@ def save_random_model(folder, table, **options):
     torch.manual_seed(0)
     net = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**table))
     for name, tensor in net.state_dict().items():
-        tensor.normal_(mean=float("norm" in name), std=0.15)
+        # A norm's weight stays near its start, which is 0 where it is stored minus one.
+        tensor.normal_(mean=tensor.mean().item() if "norm" in name else 0.0, std=0.15)
     net.save_pretrained(folder, **options)
     return net.eval()
 

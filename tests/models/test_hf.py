@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import re
 from itertools import islice
 
@@ -10,19 +9,17 @@ from torch.testing import assert_close
 
 from minitrain import ConfigError, load_config
 from minitrain.config.schema import Model
-from minitrain.hf.export import write_safetensors
-from minitrain.hf.load import SINGLE_FILE, Pretrained
+from minitrain.hf.load import SINGLE_FILE
 from minitrain.models import build_model
 from minitrain.models.decoder import active_parameters, count_parameters
 from minitrain.models.info import hf_config
-from minitrain.models.init import allocate
 from minitrain.nn import Rope
 from minitrain.sampling import pick, sample
 from tests import reference
+from tests.families import IDS, edit_config, export, load
 from tests.harness import layout, sizes, tiny, traced
 from tests.reference import DEEPSEEK, LLAMA
 
-IDS = torch.randint(97, (2, 40), generator=torch.Generator().manual_seed(0))
 STRETCH = {"factor": 8.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
 LLAMA3 = STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = STRETCH | {"rope_type": "yarn"}
@@ -42,30 +39,12 @@ MODELS = {
 }
 
 
-def load(folder, **overrides):
-    is_qwen = "qwen3" in (folder / "config.json").read_text()
-    name = "examples.qwen3:SPEC" if is_qwen else "llama3"
-    model = build_model(Model(name, overrides=overrides, from_pretrained=str(folder)))
-    pretrained = Pretrained(str(folder), model)
-    allocate(model, torch.device("cpu"))
-    pretrained.load_into(model)
-    return model
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 @pytest.mark.parametrize("table", MODELS.values(), ids=MODELS)
 def test_in_and_out_give_the_logits_of_transformers(table, tmp_path):
     net = reference.save_random_model(tmp_path / "in", table, max_shard_size="40KB")
-    model, out = load(tmp_path / "in"), tmp_path / "out"
+    model = load(tmp_path / "in", "examples.qwen3:SPEC" if "qwen3" in table.values() else "llama3")
     assert_close(model(IDS).value, net(IDS).logits, atol=2e-5, rtol=0)
-
-    out.mkdir()
-    write_safetensors(model.spec, model.tensors(), out / SINGLE_FILE, model.config)
-    (out / "config.json").write_text(json.dumps(hf_config(model)))
+    out = export(model, tmp_path / "out")
     assert torch.equal(reference.load(out)(IDS).logits, net(IDS).logits)
 
 
@@ -191,13 +170,6 @@ def test_flavors_have_their_published_sizes(name, flavor, billions, active):
 def test_an_impossible_model_is_refused(settings, words):
     with pytest.raises(ConfigError, match=re.escape(words)):
         build_model(settings)
-
-
-@pytest.mark.parametrize("table", [LLAMA, DEEPSEEK], ids=["llama", "deepseek"])
-def test_greedy_sampling_matches_transformers(table, tmp_path):
-    net = reference.save_random_model(tmp_path, table | {"eos_token_id": None})
-    expected = net.generate(IDS[:1, :5], max_new_tokens=12, do_sample=False)[0, 5:].tolist()
-    assert list(islice(sample(load(tmp_path), IDS[0, :5].tolist(), 97, 0, 1, 0), 12)) == expected
 
 
 def test_sampling_goes_on_from_the_later_half_of_a_full_context(tmp_path):

@@ -80,7 +80,7 @@ def test_attention_in_blocks_is_pytorchs(tokens, kv_heads, value_size, masked):
         for shape in ((4, 8), (kv_heads, 8), (kv_heads, value_size))
     )
     documents = (torch.rand(2, tokens) < 0.02).cumsum(1)
-    mask = attention.document_mask(documents, q.dtype) if masked else None
+    mask = attention.document_mask(documents, q.dtype).to_dense() if masked else None
     found = attend_in_blocks(q, k, v, mask, 0.3)
     expected = F.scaled_dot_product_attention(
         *(x.transpose(1, 2) for x in (q, k, v)), mask, 0, not masked, scale=0.3, enable_gqa=True

@@ -6,22 +6,51 @@ import random
 
 import pytest
 
-from tests.harness import (
-    DEEPSEEK,
-    LLAMA,
-    assert_same,
-    layout,
-    sizes,
-    tiny,
-    traced,
-    uneven_documents,
-)
+from minitrain.models.choose import BUILT_IN
+from tests.harness import assert_same, layout, sizes, tiny, traced, uneven_documents
+
+# The default tier takes the first five, which between them have every kind of layer.
+FIRST = ["llama3", "deepseek_v3", "gpt_oss", "qwen3_5_moe", "gemma3"]
+FAMILIES = FIRST + [name for name in BUILT_IN if name not in FIRST]
+EXPERT_KEYS = {
+    "deepseek_v2": "n_routed_experts", "deepseek_v3": "n_routed_experts",
+    "gpt_oss": "num_local_experts", "qwen3_moe": "num_experts", "qwen3_5_moe": "num_experts",
+}  # fmt: skip
+
+
+def own_sizes(family, rng, head_ranks):
+    """What only some families have. TP and CP share the heads among `head_ranks`."""
+    pick, shape = rng.choice, {}
+    if family.startswith("deepseek"):
+        shape |= {"q_lora_rank": pick([None, 10]), "kv_lora_rank": 8, "v_head_dim": 8}
+        shape |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "n_group": pick([1, 2])}
+        shape |= {"n_shared_experts": pick([0, 1, 2]), "first_k_dense_replace": pick([0, 1])}
+    elif family != "llama3":
+        shape["head_dim"] = 8
+    if family == "deepseek_v2":
+        shape["topk_method"] = "group_limited_greedy"
+    if family in EXPERT_KEYS and family != "gpt_oss":
+        shape["moe_intermediate_size"] = rng.randint(13, 24)
+    if family in ("mistral", "gemma3", "gpt_oss"):
+        shape["sliding_window"] = rng.randint(2, 7)
+    if family in ("qwen2", "qwen3", "qwen3_moe"):
+        shape |= {"use_sliding_window": pick([False, True]), "sliding_window": rng.randint(2, 7)}
+        shape["max_window_layers"] = 1
+    if family.startswith("qwen3_5"):
+        key_heads = head_ranks * pick([1, 2])
+        shape |= {"linear_num_key_heads": key_heads, "linear_key_head_dim": 6}
+        shape |= {"linear_num_value_heads": key_heads * pick([1, 3]), "linear_value_head_dim": 5}
+        # With the usual eps, DeltaNet's norm magnifies the rounding of outputs near 0.
+        shape |= {"full_attention_interval": 2, "rms_norm_eps": 1e-2}
+    if family == "qwen3_5_moe":
+        shape["shared_expert_intermediate_size"] = rng.randint(13, 24)
+    return shape
 
 
 def draw(seed):
     """The model and batch, the way to run them, and the number of ranks."""
     rng = random.Random(seed)
-    pick, is_moe = rng.choice, seed % 3 != 0
+    pick, family = rng.choice, FAMILIES[seed % len(FAMILIES)]
     while True:
         degrees = {axis: pick([1, 1, 2]) for axis in ("pp", "replicate", "cp", "tp")}
         degrees |= {"shard": pick([1, 2, 2, 3, 4]), "tp": pick([1, 1, 2, 2, 3, 4])}
@@ -38,14 +67,13 @@ def draw(seed):
         "num_hidden_layers": rng.randint(degrees["pp"] + 1, 4),
         "num_attention_heads": heads,
     }
-    if is_moe:
+    shape |= own_sizes(family, rng, tp * cp)
+    if family in EXPERT_KEYS:
         pool = degrees["shard"] * cp * tp
         ep = pick([n for n in range(1, pool + 1) if pool % n == 0])
         degrees |= {"ep": ep, "etp": pick([n for n in (1, 2, 3) if pool // ep % n == 0])}
-        shape |= {"n_routed_experts": math.lcm(ep, pick([4, 6])), "n_group": pick([1, 2])}
-        shape |= {"moe_intermediate_size": rng.randint(13, 24), "n_shared_experts": pick([0, 1, 2])}
-        shape |= {"q_lora_rank": pick([None, 10]), "first_k_dense_replace": pick([0, 1])}
-    else:
+        shape[EXPERT_KEYS[family]] = math.lcm(ep, pick([4, 6]))
+    if not family.startswith("deepseek"):
         tied = degrees["pp"] == 1 and pick([False, True])
         shape |= {"num_key_value_heads": kv_heads, "tie_word_embeddings": tied}
 
@@ -65,10 +93,14 @@ def draw(seed):
         "parallelism.pipeline_parallel_schedule": "Interleaved1F1B" if interleaves else "1F1B",
         "parallelism.fsdp_reshard_after_forward": pick(["default", "always", "never"]),
     }
-    return DEEPSEEK if is_moe else LLAMA, maths, way, ranks
+    return {"model.name": family}, maths, way, ranks
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SWEEP_CASES", 5))))
+CASES = int(os.environ.get("SWEEP_CASES", len(FIRST)))
+SLOW = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(CASES, len(FAMILIES))]
+
+
+@pytest.mark.parametrize("seed", [*range(CASES), *SLOW])
 def test_a_random_layout_matches_one_process(seed, tmp_path):
     model, maths, way, ranks = draw(seed)
     settings, edit = tiny(tmp_path, model) | maths, uneven_documents if seed % 2 else None

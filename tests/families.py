@@ -1,0 +1,64 @@
+"""A tiny config.json for each family, and the way in and out of minitrain that tests share."""
+
+import json
+
+import torch
+
+from minitrain.config.schema import Model
+from minitrain.hf.export import write_safetensors
+from minitrain.hf.load import SINGLE_FILE, Pretrained
+from minitrain.models import build_model
+from minitrain.models.info import hf_config
+from minitrain.models.init import allocate
+from tests.reference import DEEPSEEK, LLAMA
+
+IDS = torch.randint(97, (2, 40), generator=torch.Generator().manual_seed(0))
+
+GQA = LLAMA | {"head_dim": 12, "eos_token_id": None}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}
+HYBRID = GQA | {
+    "head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8, "linear_value_head_dim": 5,
+    "rms_norm_eps": 1e-2,  # DeltaNet's norm would magnify the rounding of outputs near 0
+}  # fmt: skip
+FAMILIES = {
+    "llama3": GQA,
+    "mistral": GQA | {"model_type": "mistral", "sliding_window": 5},
+    "qwen2": GQA | {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen3": GQA | {"model_type": "qwen3"},
+    "qwen3_moe": GQA | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    "qwen3_5": HYBRID | {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": HYBRID
+    | EXPERTS
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 11},
+    "gemma3": GQA
+    | ALTERNATING
+    | {"model_type": "gemma3_text", "num_key_value_heads": 1, "query_pre_attn_scalar": 20},
+    "gpt_oss": GQA
+    | ALTERNATING
+    | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}
+    | {"intermediate_size": 20, "swiglu_limit": 0.8},
+    "deepseek_v2": DEEPSEEK | {"model_type": "deepseek_v2", "eos_token_id": None},
+    "deepseek_v3": DEEPSEEK | {"eos_token_id": None},
+}
+
+
+def load(folder, name="llama3", **overrides):
+    model = build_model(Model(name, overrides=overrides, from_pretrained=str(folder)))
+    pretrained = Pretrained(str(folder), model)
+    allocate(model, torch.device("cpu"))
+    pretrained.load_into(model)
+    return model
+
+
+def export(model, folder):
+    folder.mkdir()
+    write_safetensors(model.spec, model.tensors(), folder / SINGLE_FILE, model.config)
+    (folder / "config.json").write_text(json.dumps(hf_config(model)))
+    return folder
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

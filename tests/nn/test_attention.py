@@ -1,0 +1,97 @@
+"""`CausalAttention` with windows and sinks on each of its kernels, and what a mask stands for."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from minitrain.config.schema import Model
+from minitrain.models import build_model
+from minitrain.nn import CausalAttention, SinkAttention, attention, masks
+from minitrain.nn.masks import block_sparse_mask, document_mask, within_window
+from minitrain.torch_private import TorchDispatchMode
+
+
+def heads(tokens):
+    torch.manual_seed(0)
+    return torch.randn(2, tokens, 4, 8), torch.randn(2, tokens, 2, 8), torch.randn(2, tokens, 2, 8)
+
+
+def with_sinks(window):
+    attend = SinkAttention(0.3, 4, window)
+    attend.sinks.data = torch.tensor([-1.0, 0.0, 1.0, 3.0])
+    return attend
+
+
+@pytest.mark.parametrize("window", [1, 128, 129, 130, 400])
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()  # on a CPU flex_attention has no backward
+def test_the_gpus_masks_give_the_cpus_result_and_skip_all_that_they_can(
+    window, is_packed, monkeypatch
+):
+    (q, k, v), attend = heads(400), with_sinks(window)
+    documents = (torch.arange(800).view(2, 400) // 270 * is_packed).int()
+    for module in (attention, masks):
+        monkeypatch.setattr(module, "compiled", lambda function: function)
+    packed = block_sparse_mask(documents) if is_packed else None
+    mask = within_window(packed, 400, window, q.device)
+    # Uncompiled, the kernel reads only the mask's function. So look at its blocks apart.
+    distance = torch.arange(400)[:, None] - torch.arange(400)
+    visible = (document_mask(documents, q.dtype) == 0) & (distance < window)
+    needed = F.max_pool2d(visible.float(), 128, ceil_mode=True).int()
+    assert torch.equal(mask.to_dense().expand_as(needed), needed)
+    found = attend(q, k, v, packed if is_packed else mask)
+    assert_close(found, attend(q, k, v, document_mask(documents, q.dtype)))
+
+
+@pytest.mark.parametrize("window", [1, 4, None])
+@pytest.mark.parametrize("prompt", [1, 6])
+def test_decoding_keeps_no_more_than_the_window(window, prompt):
+    inputs, attend, cache = heads(10), with_sinks(window), {}
+    parts = zip(*(x.split([prompt] + [1] * (10 - prompt), dim=1) for x in inputs))
+    assert_close(torch.cat([attend.decode(cache, *part) for part in parts], 1), attend(*inputs))
+    assert cache["k"].shape[1] == (window or 10)
+
+
+def test_a_block_may_use_the_mask_as_a_tensor():
+    (q, k, v), documents = heads(9), torch.tensor([[0] * 4 + [1] * 5, [0] * 9])
+    mask = document_mask(documents, q.dtype)
+    expected = CausalAttention(0.3)(q, k, v, mask)
+    assert_close(CausalAttention(0.3)(q, k, v, mask + torch.zeros(9)), expected)
+
+    q, k, v = (x.repeat_interleave(4 // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
+    scores = 0.3 * q @ k.mT
+    for found in (
+        F.scaled_dot_product_attention(q, k, v, mask, scale=0.3),
+        F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=0.3),
+        (scores + mask).softmax(-1) @ v,
+        (scores + mask[:, :, :9].to(q.dtype)).softmax(-1) @ v,
+        scores.masked_fill(mask != 0, -torch.inf).softmax(-1) @ v,
+        scores.masked_fill(mask.isinf(), -torch.inf).softmax(-1) @ v,
+    ):
+        assert_close(found.transpose(1, 2), expected)
+
+
+def test_a_window_is_not_dropped_beside_a_mask_of_ones_own():
+    with pytest.raises(ValueError, match=r"takes context\.mask"):
+        CausalAttention(0.3, window=2)(*heads(5), torch.zeros(5, 5))
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("name", ["llama3", "gpt_oss", "qwen3_5"])
+def test_no_tensor_of_a_packed_sequence_is_square(name):
+    model, tokens = build_model(Model(name)), 2**16
+    ids = torch.zeros(1, tokens, dtype=torch.int64, device="meta")
+    with LargestTensor() as largest:
+        model(ids, documents=ids)
+    assert largest.elements == tokens * model.config.vocab_size
