@@ -56,13 +56,14 @@ def _train(config: Config) -> None:
     trainer.train()
 
 
-def run_rank(job: Callable[[Config], None], arguments: list[str]) -> None:
+def run_rank(job: Callable[[Config], object], arguments: list[str]) -> None:
     """A user's mistake ends the process with one message, and a bug with its traceback."""
     _follow_launcher()
     # Until the loop takes it over, there is nothing to save and Ctrl-C simply ends the rank.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return job(load_config(arguments))
+        job(load_config(arguments))
+        return
     except MinitrainError as error:
         _report(f"{type(error).__name__}: {error}\n")
     except Exception:

@@ -30,9 +30,11 @@ class Reader:
         if faults := self.manifest.damage(self.folder, self.manifest.files):
             raise DamagedCheckpoint(f"{listed(faults, limit=32)}.")
 
-    def meta_model(self) -> Decoder:
+    def meta_model(self, name: str | None = None) -> Decoder:
+        """`name` replaces the run's `model.name`, whose module may have moved."""
+        name = name or self.manifest.config["model"]["name"]
         table, source = self.manifest.model, str(self.folder)
-        spec = spec_for_type(self.manifest.config["model"]["name"], table["model_type"], source)
+        spec = spec_for_type(name, table["model_type"], source)
         return Decoder(spec, spec.config_class.from_hf(table, source), mtp_layers_in(table))
 
     def tokenizer(self) -> Tokenizer | None:

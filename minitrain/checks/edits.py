@@ -16,6 +16,7 @@ LIVE_KEYS = (
     "training.steps", "training.max_norm", "training.max_skipped_steps", "lr_scheduler.", "moe.",
     "objective.z_loss_weight", "checkpoint.interval", "checkpoint.async_mode", "validation.freq",
     "metrics.log_freq", "debug.check_replicas_freq", "profiling.", "comm.train_timeout_seconds",
+    "evaluation.freq", "evaluation.at_start",
 )  # fmt: skip
 
 FIXED_ATTRIBUTES = {

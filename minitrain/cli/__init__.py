@@ -15,6 +15,7 @@ COMMANDS = {
     "preview": "print the first sequences, with the tokens that are trained marked",
     "inspect": "describe a checkpoint and check its files",
     "export": "write a checkpoint as a Hugging Face folder",
+    "evaluate": "validate a checkpoint or a Hugging Face folder, and score it on tasks",
     "generate": "sample from a checkpoint or a Hugging Face folder",
 }
 USAGE = "usage: minitrain COMMAND [--help]\n\n" + "\n".join(

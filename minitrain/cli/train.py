@@ -4,14 +4,16 @@ import math
 import os
 import sys
 
-from minitrain.config import load_config
+from minitrain.config import Config, load_config
 from minitrain.train import exit_on_help
 
 
 def main(arguments: list[str]) -> None:
     exit_on_help(arguments)
-    config = load_config(arguments)
+    start_ranks("minitrain.train", arguments, load_config(arguments))
 
+
+def start_ranks(module: str, arguments: list[str], config: Config) -> None:
     # These take seconds to import, which a mistake in the config need not wait for.
     import torch
 
@@ -32,4 +34,4 @@ def main(arguments: list[str]) -> None:
     ParallelDims.of(config.parallelism, ranks * hosts)
 
     endpoint = os.environ.get("RDZV_ENDPOINT", "")
-    sys.exit(launch("minitrain.train", arguments, ranks, hosts, endpoint))
+    sys.exit(launch(module, arguments, ranks, hosts, endpoint))

@@ -29,6 +29,11 @@ def check_across_keys(config: Config) -> None:
             "validation.enable needs exactly one of validation.dataset and validation.fraction."
         )
 
+    if config.evaluation.freq and not config.evaluation.tasks:
+        raise ConfigError("evaluation.freq needs evaluation.tasks. Did you mean validation.freq?")
+    if config.evaluation.at_start and not (validation.enable or config.evaluation.tasks):
+        raise ConfigError("evaluation.at_start needs validation.enable or evaluation.tasks.")
+
     if config.objective.mtp_layers and not config.objective.mtp_weight:
         raise ConfigError("objective.mtp_layers does nothing while objective.mtp_weight is 0.")
 

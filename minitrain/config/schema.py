@@ -107,6 +107,7 @@ class Source:
     text_column: str | None = None
     max_tokens: Count | None = None
     token_dtype: Literal["uint16", "uint32"] | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -278,6 +279,36 @@ class Validation:
 
 
 @dataclass(frozen=True)
+class Task:
+    """One entry of `evaluation.tasks`. What is unset is found from the records' columns."""
+
+    dataset: Place
+    name: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    max_records: Count | None = None
+    prompt: str | None = None
+    """A Jinja template over a record's columns."""
+    choices: str | None = None
+    """A column, or a Jinja expression, that gives a list."""
+    answer: str | None = None
+    """One that gives the right choice's index, letter, label or text."""
+    delimiter: str = " "
+    """What stands between the prompt and a choice."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    tasks: tuple[Task, ...] = ()
+    """Multiple-choice tasks: tables with `dataset` and any of `name`, `subset`, `split`,
+    `max_records`, `prompt`, `choices`, `answer` and `delimiter`."""
+    freq: Count | None = None
+    """Steps between scorings of the tasks, besides the last step. Unset: `validation.freq`."""
+    at_start: bool = False
+    """Also validate, and score the tasks, before step 1."""
+
+
+@dataclass(frozen=True)
 class Metrics:
     log_freq: Count = 10
     """Steps between log lines. The first and the last step are always logged."""
@@ -338,3 +369,4 @@ class Config:
     comm: Comm = Comm()
     debug: Debug = Debug()
     objective: Objective = field(default_factory=Objective)
+    evaluation: Evaluation = Evaluation()

@@ -77,7 +77,7 @@ def read_documents(source: Source, notes: Notes, progress: Progress) -> Iterator
 
         yield from (Text("builtin", [text]) for text in sorted(set(topics.values())))
     elif source.kind != "files":
-        yield from _from_records(_dataset(source), source.text_column, notes)
+        yield from _from_records(dataset_of(source, _columns(source)), source.text_column, notes)
     else:
         for path in source.files:
             yield from _from_file(path, source, notes, progress)
@@ -102,7 +102,7 @@ def _columns(source: Source) -> set[str]:
     return {(source.text_column or "text").lower(), *chain(*SHAPES), *EXTRAS, *MASKS}
 
 
-def _dataset(source: Source) -> Records:
+def dataset_of(source: Source, wanted: set[str] | None) -> Records:
     import datasets
 
     if source.kind == "hub":
@@ -116,7 +116,7 @@ def _dataset(source: Source) -> Records:
             dataset = datasets.load_from_disk(str(source.path))
         if isinstance(dataset, dict):
             dataset = dataset[source.choose_split([str(split) for split in dataset])]
-        yield from dataset_records(dataset, source.dataset, _columns(source))
+        yield from dataset_records(dataset, source.dataset, wanted)
 
 
 def _from_records(records: Records, column: str | None, notes: Notes) -> Iterator[Document]:

@@ -29,7 +29,7 @@ def locate_all(config: Config, version: int) -> tuple[list[Source], list[Source]
             raise
         held = []
     if version > 1:
-        held = [_only_validation(source) for source in held]
+        held = [only_validation(source) for source in held]
     held_files = {path.resolve(): source for source in held for path in _data_files(source)}
     training = [_checked(source, held_files, version) for source in training]
     return training, held if config.validation.enable else []
@@ -63,7 +63,7 @@ def _may_be_held_out(name: Path) -> bool:
     return bool(MENTIONED.search(str(name)))
 
 
-def _only_validation(source: Source) -> Source:
+def only_validation(source: Source) -> Source:
     """Of a folder with corpus.jsonl and val.jsonl, the latter."""
     names = _names(source) if source.split is None and source.path.is_dir() else {}
     files = [f for f, name in names.items() if split_of(name) == "validation"]

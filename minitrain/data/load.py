@@ -15,13 +15,14 @@ from minitrain.data import version1
 from minitrain.data.cache import open_corpus
 from minitrain.data.corpus import MANIFEST, Corpus
 from minitrain.data.formats import reading
-from minitrain.data.held_out import locate_all
+from minitrain.data.held_out import locate_all, only_validation
 from minitrain.data.order import Mixture
 from minitrain.data.samples import ChatSamples, Samples, TextSamples
 from minitrain.data.sources import Source, locate, training_sources, validation_source
 from minitrain.data.stream import TrainingData
 from minitrain.data.token_files import TokenFiles
 from minitrain.data.tokenizer import BYTES, FILES, GENERATION_CONFIG, Tokenizer, read_table
+from minitrain.data.validation import END_OF, ValidationData
 from minitrain.errors import DataError, MinitrainError
 from minitrain.hf import hub
 
@@ -136,15 +137,11 @@ def _load(
         split = corpus.cut(int(end * training_share))
         training.append(_samples(config, source, name, corpus, 0, split, is_training=True))
         if config.validation.enable and config.validation.fraction:
-            validation.append(_samples(config, source, f"the end of {name}", corpus, split, end))
+            validation.append(_samples(config, source, END_OF + name, corpus, split, end))
     for source in separate:
-        if source.kind == "hub" and config.validation.steps > 0:
-            sequences = config.validation.steps * global_batch_size
-            source = _limit_stream(source, sequences * config.training.seq_len + 1)
-        corpus = _open(config, source, tokenizer)
-        if _opening(corpus) in openings:
+        validation.append(_validation_samples(config, source, tokenizer, global_batch_size))
+        if _opening(validation[-1].corpus) in openings:
             logger.warning(f"{source} begins as the training data does. Is it held out?")
-        validation.append(_samples(config, source, source.name, corpus, 0, len(corpus.tokens)))
     for samples in validation:
         samples.digest(vocab_size)  # for its check of the token ids
 
@@ -153,6 +150,24 @@ def _load(
     data = TrainingData(config, used, vocab_size, mixture, training, validation, hub_limits)
     data.record["token_format"] = tokenizer.version
     return data
+
+
+def load_validation(
+    config: Config, tokenizer: Tokenizer, vocab_size: int, rows: int, recorded: dict | None
+) -> ValidationData:
+    """As `load_data` finds it. The training data is read only if a part of it is held out."""
+    if config.validation.enable and config.validation.fraction:
+        return load_data(config, tokenizer, vocab_size, rows, recorded).validation
+    sources = [only_validation(locate(s)) for s in filter(None, [validation_source(config)])]
+    samples = [_validation_samples(config, source, tokenizer, rows) for source in sources]
+    return ValidationData(samples, config.validation.steps, vocab_size)
+
+
+def _validation_samples(config: Config, source: Source, tokenizer: Tokenizer, rows: int) -> Samples:
+    if source.kind == "hub" and config.validation.steps > 0:
+        source = _limit_stream(source, config.validation.steps * rows * config.training.seq_len + 1)
+    corpus = _open(config, source, tokenizer)
+    return _samples(config, source, source.name, corpus, 0, len(corpus.tokens))
 
 
 def _open(config: Config, source: Source, tokenizer: Tokenizer) -> Corpus:

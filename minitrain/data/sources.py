@@ -36,6 +36,7 @@ class Source:
     token_dtype: str | None = None
     kind: Literal["builtin", "files", "tokens", "prepared", "saved", "hub"] = "builtin"
     files: tuple[Path, ...] = ()
+    given_name: str | None = None
 
     def __str__(self) -> str:
         return f'{self.key} = "{self.dataset}"'
@@ -46,6 +47,8 @@ class Source:
 
     @property
     def name(self) -> str:
+        if self.given_name:
+            return self.given_name
         if self.kind == "hub":
             return ":".join(filter(None, [self.dataset, self.subset]))
         return self.path.name or self.dataset
@@ -58,7 +61,8 @@ class Source:
         raise self.no_split(splits)
 
     def no_split(self, splits: list[str]) -> DataError:
-        key = "validation.split" if self.key.startswith("validation") else "data.split"
+        is_own = self.key.startswith(("validation", "evaluation"))
+        key = self.key.replace(".dataset", ".split") if is_own else "data.split"
         advice = f"Set {key} to {listed(splits, 'or')}" if splits else f"Leave {key} unset"
         return DataError(f'{self} has no split "{self.split or "validation"}". {advice}.')
 
@@ -79,7 +83,8 @@ def training_sources(config: Config) -> list[Source]:
         replace(
             single,
             key=f"data.sources[{number}].dataset",
-            **{key: value for key, value in vars(entry).items() if value is not None},
+            given_name=entry.name,
+            **{k: v for k, v in vars(entry).items() if v is not None and k != "name"},
         )
         for number, entry in enumerate(data.sources)
     ] or [single]

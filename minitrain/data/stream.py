@@ -12,6 +12,7 @@ from minitrain.data import preview
 from minitrain.data.order import Mixture, shuffled
 from minitrain.data.samples import ChatSamples, Samples, stack
 from minitrain.data.tokenizer import Tokenizer
+from minitrain.data.validation import ValidationData
 
 
 class TrainingData:
@@ -30,6 +31,7 @@ class TrainingData:
         self._mixture, self._training, self._validation = mixture, training, validation
         self.has_chats = any(isinstance(samples, ChatSamples) for samples in training)
         self._validation_steps = config.validation.steps
+        self.validation = ValidationData(validation, config.validation.steps, vocab_size)
         shuffles = config.data.shuffle and any(samples.count > 1 for samples in training)
         self._seed = config.training.seed if shuffles else None
 

@@ -13,7 +13,7 @@ from minitrain.data.formats import COMPRESSED, TABLES, Records, decompressed, fo
 BATCH = 256
 
 
-def dataset_records(dataset: Any, name: object, wanted: set[str]) -> Records:
+def dataset_records(dataset: Any, name: object, wanted: set[str] | None) -> Records:
     """Those of a `datasets.Dataset` or `IterableDataset`."""
     dataset, columns = dataset.with_format(None), dataset.column_names or []
     if columns:  # the others may be images or sound, dear to decode
@@ -21,7 +21,7 @@ def dataset_records(dataset: Any, name: object, wanted: set[str]) -> Records:
     return _records(dataset.iter(batch_size=BATCH), columns, name)
 
 
-def table_records(path: Path, wanted: set[str]) -> Records:
+def table_records(path: Path, wanted: set[str] | None) -> Records:
     with reading(path), pyarrow.OSFile(str(path)) as file:
         # With pandas, `.parquet.gz` often names a plain file whose columns are compressed.
         if path.suffix.lower() in COMPRESSED and file.read_at(4, 0) != b"PAR1":
@@ -45,8 +45,10 @@ def table_records(path: Path, wanted: set[str]) -> Records:
         yield from _records(map(_cells, short), columns, path)
 
 
-def _among(columns: list[str], wanted: set[str]) -> list[str]:
-    """The wanted ones, or else any one, so that there are records to refuse."""
+def _among(columns: list[str], wanted: set[str] | None) -> list[str]:
+    """The wanted ones, or else any one, so that there are records to refuse. None wants all."""
+    if wanted is None:
+        return columns
     return [column for column in columns if column.lower() in wanted] or columns[:1]
 
 

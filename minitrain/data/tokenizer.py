@@ -150,6 +150,10 @@ class Tokenizer:
             self._identities[chat] = xxhash.xxh3_128_hexdigest(text.encode())
         return self._identities[chat]
 
+    def described(self) -> tuple[dict[str, Any], dict[str, int]]:
+        """The table of tokenizer.json, and each token's id."""
+        return json.loads(self._definition), self._backend.get_vocab()
+
     def special_token_in(self, text: str) -> str | None:
         found = self._special_names.search(text)
         return found[0] if found else None

@@ -1,30 +1,146 @@
-"""Validation: each term's sum over all the data, divided by its count."""
+"""Validation and multiple-choice tasks, on the training mesh. Both are sums over all the data."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from minitrain.batch import Batch
+from minitrain.config import Config
+from minitrain.data import Tokenizer
+from minitrain.data.tasks import Task, load_tasks, request_batches
+from minitrain.data.token_bytes import TokenBytes
+from minitrain.data.validation import ValidationData
+from minitrain.nn.lm_head import Predictions
+from minitrain.runtime.world import Channel
 from minitrain.training.microbatches import Goal, MicrobatchRunner, StepSums
-from minitrain.training.objectives import Objective
+from minitrain.training.objectives import NextToken, Objective, Term, is_next_token
+
+BITS = "bits_per_byte"
 
 
-def validate(
-    runner: MicrobatchRunner, objective: Objective, batches: Iterable[Batch]
-) -> dict[str, float]:
-    goal, sums, counts = Goal(objective), StepSums(), Counter[str]()
-    modes = {module: module.training for module in runner.model.modules()}
-    runner.model.eval()
+class Evaluator:
+    """Every rank makes the same calls, and gets the same results."""
+
+    def __init__(
+        self,
+        config: Config,
+        runner: MicrobatchRunner,
+        channel: Channel,
+        data: ValidationData,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self._config, self._runner, self._data = config, runner, data
+        self._is_bytes = bool(tokenizer and tokenizer.is_bytes)
+        self._bytes = TokenBytes(tokenizer, data.vocab_size) if tokenizer and data.sources else None
+        with channel.together():  # one rank reads them, so that all have the same
+            tasks = {} if channel.group.rank() else load_tasks(config, tokenizer, data.vocab_size)
+        self.tasks: dict[str, Task] = channel.from_first(tasks)
+
+    def validate(self, objective: Objective) -> dict[str, float]:
+        """Each term over the whole, and as `term/source` over each source."""
+        named = {source.name for source in self._config.data.sources}
+        totals, counts, apart = Counter[str](), Counter[str](), dict[str, float]()
+        for name, samples, batches in self._data.by_source(self._runner.plan.rows):
+            # Bytes stand in for no tokenizer, and then say nothing of a file of ids.
+            is_unknown = self._is_bytes and samples.corpus.manifest.get("ids")
+            measured = _WithBits(objective, None if is_unknown else self._bytes)
+            total, count = self._add_up(measured, map(objective.prepare, batches))
+            totals.update(total)
+            counts.update(count)
+            if len(self._data.sources) > 1 or name in named:
+                apart |= {f"{k}/{name}": v for k, v in _means(objective, total, count).items()}
+        return _means(objective, totals, counts) | apart
+
+    def likelihoods(self, task: Task) -> list[list[float]]:
+        """The log-likelihood of each choice of each question."""
+        runner, seq_len = self._runner, self._config.training.seq_len
+        # Equal choices are scored once, so that they tie on any mesh. Sorting spares padding.
+        requests = sorted({r for row in task.requests for r in row}, key=lambda r: (len(r[0]), r))
+        scores = torch.zeros(len(requests), dtype=torch.float64, device=runner.mesh.device)
+        parts = runner.mesh.groups["sequence"].size()
+        batches = request_batches(requests, runner.plan.rows, seq_len, parts)
+        # Each length would be compiled anew, for longer than the task takes.
+        with torch.compiler.set_stance("force_eager"):
+            self._add_up(_EachSequence(scores), batches)
+        if runner.mesh.rank("sequence"):  # the TP and CP ranks of a sequence all have its score
+            scores.zero_()
+        dist.all_reduce(scores)
+        score_of = dict(zip(requests, scores.tolist()))
+        return [[score_of[request] for request in row] for row in task.requests]
+
+    def _add_up(self, objective: Objective, batches: Iterable[Batch]) -> tuple[dict, dict]:
+        """Each term's sum over all ranks, and its divisor."""
+        runner, goal, sums, counts = self._runner, Goal(objective), StepSums(), Counter[str]()
+        with _in_eval_mode(runner.model):
+            for batch in batches:
+                runner.evaluate(batch, goal, sums)
+                counts.update(goal.divisors(batch))
+        zero = torch.zeros((), dtype=torch.float64, device=runner.mesh.device)
+        totals = torch.stack([sums.terms.get(name, zero) for name in objective.terms])
+        dist.all_reduce(totals)
+        return dict(zip(objective.terms, totals.tolist())), counts
+
+
+def accuracies(name: str, task: Task, likelihoods: list[list[float]]) -> dict[str, float]:
+    """How often the answer is the likeliest choice: in all, and per character."""
+    hits = [
+        [np.argmax(scores) == q.answer, np.argmax(np.divide(scores, q.lengths)) == q.answer]
+        if np.isfinite(scores).all()
+        else [math.nan, math.nan]  # argmax would give a diverged model some accuracy
+        for q, scores in zip(task.questions, likelihoods)
+    ]
+    return dict(zip([f"acc/{name}", f"acc_norm/{name}"], np.mean(hits, axis=0).tolist()))
+
+
+def _means(objective: Objective, totals: dict, counts: dict) -> dict[str, float]:
+    means = {name: total / (counts[name] or 1) for name, total in totals.items()}
+    if is_next_token(objective):
+        means["perplexity"] = math.exp(min(means["loss"], 700))
+    if BITS not in objective.terms and not counts[BITS] > 0:  # NaN, if any bytes are unknown
+        del means[BITS]
+    return means
+
+
+class _WithBits(Objective):
+    """An objective's terms, and the bits that the labels of text take for each of their bytes."""
+
+    def __init__(self, inner: Objective, sizes: TokenBytes | None) -> None:
+        self.inner, self.sizes = inner, sizes
+        self.terms = {BITS: Term("bytes of text", weight=0), **inner.terms}
+
+    def count(self, batch: Batch) -> dict[str, float]:
+        size = self.sizes.count(batch) if self.sizes else math.nan
+        return self.inner.count(batch) | {"bytes of text": size}
+
+    def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
+        is_text = self.sizes.is_text(batch["labels"]) if self.sizes else 0
+        bits = -(predictions.log_probs * is_text).sum() / math.log(2)
+        return {BITS: bits, **self.inner.sums(predictions, batch)}
+
+
+class _EachSequence(NextToken):
+    """Also notes each sequence's log-likelihood in `scores`."""
+
+    def __init__(self, scores: Tensor) -> None:
+        self.scores = scores
+
+    def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
+        self.scores[batch["request"]] = predictions.log_probs.double().sum(1)
+        return super().sums(predictions, batch)
+
+
+@contextmanager
+def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
     try:
-        for batch in batches:
-            runner.evaluate(batch, goal, sums)
-            counts.update(goal.divisors(batch))
+        yield
     finally:
         for module, mode in modes.items():
             module.training = mode
-    zero = torch.zeros((), dtype=torch.float64, device=runner.mesh.device)
-    totals = torch.stack([sums.terms.get(name, zero) for name in objective.terms])
-    dist.all_reduce(totals)
-    return {name: x / (counts[name] or 1) for name, x in zip(objective.terms, totals.tolist())}

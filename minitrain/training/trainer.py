@@ -31,7 +31,7 @@ from minitrain.runtime.run_folder import RunFolder
 from minitrain.runtime.signals import on_stop_signal
 from minitrain.runtime.world import World
 from minitrain.training import setup
-from minitrain.training.evaluation import validate
+from minitrain.training.evaluation import Evaluator, accuracies
 from minitrain.training.memory import require_memory
 from minitrain.training.metrics import Metrics
 from minitrain.training.microbatches import Goal, MicrobatchRunner
@@ -120,6 +120,8 @@ class Trainer:
         self._in_train = True
         try:
             with on_stop_signal(lambda _: self.request_stop()):
+                if self.config.evaluation.at_start and self.progress.step == 0:
+                    self._report(self._evaluate_if_due(0))
                 while self.progress.step < self.config.training.steps:
                     if self._step_and_report().stop_requested:
                         break
@@ -144,14 +146,11 @@ class Trainer:
             raise ConfigError("train_step() must call update() exactly once.")
 
         config, result = self.config, self._result
-        is_last = step == config.training.steps
-        validates = config.validation.enable and (is_last or step % config.validation.freq == 0)
-        ends = is_last or result.stop_requested
-        validation = self._validation_scalars() if validates else {}
+        ends = step == config.training.steps or result.stop_requested
+        validation = self._evaluate_if_due(step)
         is_due = step == 1 or step % config.metrics.log_freq == 0
-        if is_due or ends or validates or result.skipped:
-            with self._watch.phase("log"), self.world.control.together():
-                self._write_metrics(validation)
+        if is_due or ends or validation or result.skipped:
+            self._report(validation)
         elif self._metrics.own:  # perhaps on this rank alone
             self._write_metrics({})
         # After the log, so that a checkpoint's metrics are on disk before it is.
@@ -191,10 +190,17 @@ class Trainer:
         """The objective's `loss` on the validation data."""
         if not self.config.validation.enable:
             raise ConfigError("There is nothing to validate on. Set validation.enable.")
-        batches = map(self.objective.prepare, self.data.validation_batches(self.plan.rows))
         with self._watch.phase("validation"):
-            self._validated = validate(self._runner, self.objective, batches)
+            self._validated = self._evaluator.validate(self.objective)
         return self._validated["loss"]
+
+    def score_tasks(self) -> dict[str, float]:
+        """`acc/NAME` and `acc_norm/NAME` for each of `evaluation.tasks`."""
+        scalars: dict[str, float] = {}
+        with self._watch.phase("tasks"):
+            for name, task in self._evaluator.tasks.items():
+                scalars |= accuracies(name, task, self._evaluator.likelihoods(task))
+        return scalars
 
     def check_replicas(self) -> None:
         """Raise `ReductionError` on all ranks if the copies of any tensor differ."""
@@ -309,6 +315,9 @@ class Trainer:
             self._watch,
             "model" in self.compiled,
         )
+        self._evaluator = Evaluator(
+            config, self._runner, world.control, self.data.validation, self.data.tokenizer
+        )
         self._accounts = StepAccounts(self._runner, self.info, world.control)
         self._accounts.reset(self.progress.step + 1)
         self._loader = Loader(self.data, self.plan.rows, self.progress.position)
@@ -380,6 +389,19 @@ class Trainer:
         with self._watch.phase("checkpoint"), self.world.control.together():
             self._checkpoints.state.check()
         self.check_replicas()
+
+    def _evaluate_if_due(self, step: int) -> dict[str, float]:
+        config, scalars = self.config, dict[str, float]()
+        is_last, freq = step == config.training.steps, config.validation.freq
+        if config.validation.enable and (is_last or step % freq == 0):
+            scalars |= self._validation_scalars()
+        if is_last or step % (config.evaluation.freq or freq) == 0:
+            scalars |= self.score_tasks()
+        return scalars
+
+    def _report(self, validation: Mapping[str, float]) -> None:
+        with self._watch.phase("log"), self.world.control.together():
+            self._write_metrics(validation)
 
     def _validation_scalars(self) -> dict[str, float]:
         self._validated = {}

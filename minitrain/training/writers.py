@@ -88,6 +88,12 @@ def log_line(step: int, steps: int, scalars: Scalars, own: Scalars) -> None:
         parts.append(f"val loss {scalars['val_loss']:.4f}")
     if "val_perplexity" in scalars:
         parts[-1] += f", perplexity {scalars['val_perplexity']:.2f}"
+    if "val_bits_per_byte" in scalars:
+        parts[-1] += f", {scalars['val_bits_per_byte']:.4f} bits per byte"
+    apart = [
+        name for name in scalars if name.startswith(("val_loss/", "val_acc/", "val_acc_norm/"))
+    ]
+    parts += [f"{name} {scalars[name]:.4f}" for name in apart if name not in own]
     parts += [f"{name} {value:.4g}" for name, value in own.items()]
     for name, used in _sources(scalars).items():
         parts.append(f"{name}: {used['tokens']:,} tokens, {used['epochs']:.2f} epochs")

@@ -1,0 +1,113 @@
+"""From `evaluation.tasks` to the tokens of each choice, as lm-evaluation-harness makes them."""
+
+import logging
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+
+from minitrain.batch import NO_LABEL, Batch
+from minitrain.config import Config
+from minitrain.data.documents import dataset_of
+from minitrain.data.formats import RECORD_READERS, TABLES, Records, format_of
+from minitrain.data.questions import Question, read_questions
+from minitrain.data.sources import Source, locate
+from minitrain.data.tables import table_records
+from minitrain.data.tokenizer import Tokenizer
+from minitrain.errors import ConfigError, DataError
+
+logger = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    tokens: tuple[int, ...]
+    scored: int
+    """How many of them, at the end, are the continuation."""
+
+
+class Task(NamedTuple):
+    questions: list[Question]
+    requests: list[list[Request]]
+    """For each question and choice."""
+
+
+def load_tasks(config: Config, tokenizer: Tokenizer | None, vocab_size: int) -> dict[str, Task]:
+    tasks, seq_len = dict[str, Task](), config.training.seq_len
+    for number, entry in enumerate(config.evaluation.tasks):
+        key = f"evaluation.tasks[{number}]"
+        source = locate(Source(f"{key}.dataset", entry.dataset, entry.subset, entry.split))
+        name = entry.name or (source.name if source.kind == "hub" else source.name.split(".")[0])
+        if name in tasks:
+            raise ConfigError(f'Two tasks have the name "{name}". Set {key}.name.')
+        if source.path.is_file() and (entry.subset or entry.split):
+            raise ConfigError(f"{source} is one file. Remove {key}.subset and .split.")
+        if tokenizer is None:
+            raise ConfigError(f"{source} needs the model's tokenizer. Set model.hf_assets_path.")
+        if not (questions := read_questions(_records(source), entry, key)):
+            raise DataError(f"{source} has no questions.")
+        whole = [_encode(question, tokenizer, vocab_size, seq_len) for question in questions]
+        if long := [n for row in whole if (n := max(len(r.tokens) for r in row) - 1) > seq_len]:
+            logger.warning(
+                f"{name}: {len(long):,} of {len(whole):,} questions lose their beginning to "
+                f"training.seq_len = {seq_len}. The longest needs {max(long)}."
+            )
+        cut = [[Request(r.tokens[-seq_len - 1 :], r.scored) for r in row] for row in whole]
+        tasks[name] = Task(questions, cut)
+    return tasks
+
+
+def request_batches(
+    requests: list[Request], rows: int, seq_len: int, multiple: int
+) -> Iterator[Batch]:
+    """Each is a sequence of its own, padded on the right. Lengths come in only a few sizes."""
+    for first in range(0, len(requests), rows):
+        chosen = requests[first : first + rows]
+        longest, length = max(len(tokens) for tokens, _ in chosen) - 1, 8 * multiple
+        while length < longest:
+            length *= 2
+        ids = torch.zeros(len(chosen), min(length, seq_len), dtype=torch.int64)
+        labels, is_token = torch.full_like(ids, NO_LABEL), torch.zeros_like(ids, dtype=torch.bool)
+        for row, (tokens, scored) in enumerate(chosen):
+            end = len(tokens) - 1
+            ids[row, :end], is_token[row, :end] = torch.tensor(tokens[:-1]), True
+            labels[row, end - scored : end] = torch.tensor(tokens[-scored:])
+        numbers = first + torch.arange(len(chosen))
+        yield {"input_ids": ids, "labels": labels, "is_token": is_token, "request": numbers}
+
+
+def _records(source: Source) -> Records:
+    if source.kind in ("hub", "saved"):
+        yield from dataset_of(source, None)
+        return
+    for path in source.files or [source.path]:
+        if format_of(path) in TABLES:
+            yield from table_records(path, None)
+        elif read := RECORD_READERS.get(format_of(path)):
+            yield from read(path, lambda _: None)
+        else:
+            raise DataError(f"{source}: {path} is not .jsonl, .json, .csv, .tsv or .parquet.")
+
+
+def _encode(question: Question, tokenizer: Tokenizer, vocab_size: int, most: int) -> list[Request]:
+    opening = [id_ for id_ in (tokenizer.bos_id, tokenizer.eos_id) if id_ is not None][:1]
+    requests = []
+    for context, continuation in question.pairs:
+        # A space belongs to the word after it. And tokenised alone, a continuation could differ.
+        texts = tokenizer.encode_rendered([context.rstrip(), context + continuation])
+        before, after = texts[0].ids, texts[1].ids[len(texts[0].ids) :]
+        if not before:
+            before = opening
+        elif before[:1] != tokenizer.document_start[:1]:
+            before = tokenizer.document_start + before
+        if not before:
+            raise DataError(f"{question.place} has no prompt, and the tokenizer no begin token.")
+        if not 0 < len(after) <= most:
+            raise DataError(
+                f"{question.place}: the choice {continuation!r:.60} adds {len(after)} tokens. "
+                f"It must add from 1 to training.seq_len = {most}."
+            )
+        if (id_ := max(chain(before, after))) >= vocab_size:
+            raise DataError(f"{question.place} has the id {id_}, but the model {vocab_size} ids.")
+        requests.append(Request((*before, *after), len(after)))
+    return requests
