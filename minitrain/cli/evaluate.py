@@ -14,7 +14,7 @@ from minitrain.checkpoint.reader import Reader, find_checkpoint
 from minitrain.checks.watchdog import Watchdog
 from minitrain.cli.train import start_ranks
 from minitrain.config import Config, from_settings, load_config
-from minitrain.config.load import flatten, overrides_in, settings_in
+from minitrain.config.load import settings_in
 from minitrain.data import load_tokenizer
 from minitrain.data.load import load_validation
 from minitrain.data.tokenizer import BYTES
@@ -96,7 +96,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     options.name, options.path = options.path, Path(options.path).expanduser()
     if options.output and (options.output.is_dir() or not options.output.parent.is_dir()):
         parser.error(f"--output {options.output} must be a file in a folder that exists")
-    flags = dict(overrides_in(rest))
+    flags = settings_in(rest)
     if options.task and "evaluation.tasks" in flags:
         parser.error("--task and --evaluation.tasks are both given. Keep one of them")
     if options.task:
@@ -109,7 +109,7 @@ def _config(options: argparse.Namespace, flags: dict[str, Any]) -> Config:
     path, hf = options.path, options.path / "hf"
     model = {"model.from_pretrained": str(hf) if hf.is_dir() else options.name}
     if find_checkpoint(path):
-        run, model = dict(flatten(Reader(path).manifest.config)), {}
+        run, model = settings_in(Reader(path).manifest.config), {}
     elif hf.is_dir() and (path / "config.toml").is_file():  # a run with only its export
         run = settings_in(str(path / "config.toml"))
     else:

@@ -37,22 +37,17 @@ OPEN_TABLES = tuple(key for key, kind in KEYS.items() if kind == dict[str, Any])
 
 def load_config(arguments: Sequence[str] | None = None) -> Config:
     """The config that `--config FILE --section.key value ...` describes (default: `sys.argv`)."""
-    overrides = dict(overrides_in(sys.argv[1:] if arguments is None else arguments))
+    overrides = dict(_overrides(sys.argv[1:] if arguments is None else arguments))
     name = overrides.pop("config", os.environ.get("CONFIG_FILE"))
-    settings = settings_in(name) if name else {}
+    settings = dict(_flatten(_read_toml(_find(name)))) if name else {}
     settings.pop("job.config_file", None)
     return from_settings(settings | overrides)
-
-
-def settings_in(name: str) -> dict[str, Any]:
-    """What a config file sets, by dotted key."""
-    return dict(flatten(_read_toml(_find(name))))
 
 
 def from_settings(settings: Mapping[str, Any]) -> Config:
     """The config with these values, by dotted key, and defaults for the rest."""
     tables: dict[str, Any] = {}
-    for key, value in torchtitan.drop_lacking(dict(flatten(settings))).items():
+    for key, value in torchtitan.drop_lacking(dict(_flatten(settings))).items():
         if key not in KEYS and not key.startswith(tuple(f"{t}." for t in OPEN_TABLES)):
             raise ConfigError(f"{key} is not a known key. {_advice(key)}")
         *path, last = key.split(".")
@@ -71,7 +66,7 @@ def from_settings(settings: Mapping[str, Any]) -> Config:
 
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     """A copy of `config` with some values changed."""
-    return from_settings(dict(flatten(dataclasses.asdict(config))) | dict(settings))
+    return from_settings(dict(_flatten(dataclasses.asdict(config))) | dict(settings))
 
 
 def to_toml(config: Config) -> str:
@@ -88,7 +83,7 @@ def changed_keys(was: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tu
     A key that the first lacks, being from an earlier version, counts as its default.
     """
     tables = dataclasses.asdict(Config()), was, now
-    defaults, old, new = (dict(flatten(json.loads(json.dumps(t, default=str)))) for t in tables)
+    defaults, old, new = (dict(_flatten(json.loads(json.dumps(t, default=str)))) for t in tables)
     pairs = {key: (old.get(key, defaults.get(key)), new.get(key)) for key in {**old, **new}}
     return {key: pair for key, pair in pairs.items() if _set_keys(pair[0]) != _set_keys(pair[1])}
 
@@ -106,6 +101,13 @@ def _spell_none(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_spell_none(item) for item in value]
     return "none" if value is None else value
+
+
+def settings_in(source: str | list[str] | dict[str, Any]) -> dict[str, Any]:
+    """What a config file, a command line or nested tables set, by dotted key."""
+    if isinstance(source, list):
+        return dict(_overrides(source))
+    return dict(_flatten(_read_toml(_find(source)) if isinstance(source, str) else source))
 
 
 def _advice(key: str) -> str:
@@ -157,16 +159,16 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} cannot be read: {error}") from None
 
 
-def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
         key = prefix + name
         if isinstance(value, Mapping) and (key not in KEYS or key in OPEN_TABLES):
-            yield from flatten(value, f"{key}.")
+            yield from _flatten(value, f"{key}.")
         else:
             yield key, value
 
 
-def overrides_in(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def _overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
     words = [str(argument) for argument in arguments]
     while words:
         flag, equals, text = words.pop(0).partition("=")
@@ -181,6 +183,6 @@ def overrides_in(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
         if not equals:
             yield key.replace(".no_", "."), ".no_" not in key
         elif key in OPEN_TABLES:
-            yield from flatten(convert(Word(text), KEYS[key], key), f"{key}.")
+            yield from _flatten(convert(Word(text), KEYS[key], key), f"{key}.")
         else:
             yield key, Word(text)

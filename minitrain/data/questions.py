@@ -3,6 +3,7 @@
 import ast
 import functools
 import re
+import string
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ ASKED = ("question", "goal")
 PROMPTS = ("query", "prompt", *ASKED, "question_stem", "context", "ctx")
 CHOICES = ("choices", "options", "endings")
 CHOICE_COLUMN = re.compile(r"(?:option|choice|answer|ending|sol)_?([a-z]|\d+)|([a-j])")
+NUMBERINGS = string.ascii_lowercase, [*map(str, range(100))], [*map(str, range(1, 100))]
 ANSWERS = ("gold", "answerkey", "answer", "label", "target")
 
 JINJA = jinja2.sandbox.SandboxedEnvironment(
@@ -95,8 +97,10 @@ def _parts(cells: dict[str, Any], task: Task) -> tuple[list, list[str], list[str
         return pairs, contexts, labels, labels.index(str(answer))
     else:
         name = _one_of(PROMPTS, cells)
-        if unread := {"context", "passage", "support"} & {n for n in cells if cells[n]} - {name}:
+        if unread := {"article", "context", "passage"} & {n for n in cells if cells[n]} - {name}:
             raise ValueError(f'"{name}" alone would leave out "{min(unread)}"')
+        if name in ASKED and not _text(cells[name]).strip():
+            raise ValueError(f'"{name}" is empty')
         prompt = f"Question: {_text(cells[name])}\nAnswer:" if name in ASKED else _text(cells[name])
     return [(prompt, task.delimiter + choice) for choice in choices], choices, labels, answer
 
@@ -106,9 +110,12 @@ def _choices(cells: dict[str, Any], task: Task) -> tuple[list[str], list[str]]:
     if task.choices:
         found = _unpacked(_expression(task.choices)(cells))
     elif columns and not cells.keys() & CHOICES:
-        found = dict(sorted(columns.items(), key=lambda item: item[0].zfill(9)))
-        while found and not str([*found.values()][-1]).strip():  # it has fewer than others
-            found.popitem()
+        # A record may have fewer than others, but a gap would shift the choices after it.
+        filled = {label: cell for label, cell in columns.items() if str(cell).strip()}
+        runs = ([*names][: len(filled)] for names in NUMBERINGS)
+        if (labels := next((run for run in runs if {*run} == filled.keys()), None)) is None:
+            raise ValueError(f"the choices {listed(sorted(filled))} have a gap")
+        found = {label: filled[label] for label in labels}
     else:
         found = cells[_one_of(CHOICES, cells)]
     if isinstance(found, list) and found and all(isinstance(item, dict) for item in found):
@@ -145,9 +152,10 @@ def _hellaswag(cells: dict[str, Any]) -> dict[str, Any]:
 
 
 def _one_of(names: tuple[str, ...], cells: dict[str, Any]) -> str:
-    if name := next((name for name in names if name in cells), None):
-        return name
-    raise ValueError(f"it has no column {listed(names, 'or')}")
+    """The first that is filled, or else the first that is there."""
+    if not (present := [name for name in names if name in cells]):
+        raise ValueError(f"it has no column {listed(names, 'or')}")
+    return min(present, key=lambda name: cells[name] == "")
 
 
 def _text(cell: Any) -> str:

@@ -86,9 +86,11 @@ class Pipeline:
         """Run `count` microbatches forward and, unless gradients are off, backward."""
         key = (count, hidden_shape, self.mesh.groups["pp"], training := torch.is_grad_enabled())
         if key not in self._schedules:
-            # A schedule holds a buffer for each microbatch, so drop those of a replaced group,
-            # and those of evaluation, whose batches come in many shapes.
-            self._schedules = {k: v for k, v in self._schedules.items() if k[2] is key[2] and k[3]}
+            # A schedule holds a buffer for each microbatch, so keep one for training and one for
+            # evaluation, whose batches come in many shapes, and none of a replaced group.
+            self._schedules = {
+                k: v for k, v in self._schedules.items() if k[2] is key[2] and k[3] != training
+            }
             self._schedules[key] = self._schedule(count, hidden_shape)
         for module in self.modules.values():
             module.run = run

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -77,10 +76,15 @@ class Evaluator:
     def _add_up(self, objective: Objective, batches: Iterable[Batch]) -> tuple[dict, dict]:
         """Each term's sum over all ranks, and its divisor."""
         runner, goal, sums, counts = self._runner, Goal(objective), StepSums(), Counter[str]()
-        with _in_eval_mode(runner.model):
+        modes = {module: module.training for module in runner.model.modules()}
+        runner.model.eval()
+        try:
             for batch in batches:
                 runner.evaluate(batch, goal, sums)
                 counts.update(goal.divisors(batch))
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
         zero = torch.zeros((), dtype=torch.float64, device=runner.mesh.device)
         totals = torch.stack([sums.terms.get(name, zero) for name in objective.terms])
         dist.all_reduce(totals)
@@ -100,10 +104,11 @@ def accuracies(name: str, task: Task, likelihoods: list[list[float]]) -> dict[st
 
 def _means(objective: Objective, totals: dict, counts: dict) -> dict[str, float]:
     means = {name: total / (counts[name] or 1) for name, total in totals.items()}
+    bits = means.pop(BITS)
     if is_next_token(objective):
         means["perplexity"] = math.exp(min(means["loss"], 700))
-    if BITS not in objective.terms and not counts[BITS] > 0:  # NaN, if any bytes are unknown
-        del means[BITS]
+    if counts[BITS] > 0:  # NaN, if any bytes are unknown
+        means[BITS] = bits
     return means
 
 
@@ -133,14 +138,3 @@ class _EachSequence(NextToken):
     def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
         self.scores[batch["request"]] = predictions.log_probs.double().sum(1)
         return super().sums(predictions, batch)
-
-
-@contextmanager
-def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
