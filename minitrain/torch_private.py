@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -35,6 +36,11 @@ def all_to_all(
     x: Tensor, receive: list[int] | None, send: list[int] | None, group: dist.ProcessGroup
 ) -> Tensor:
     return functional.wait_tensor(functional.all_to_all_single(x, receive, send, group))
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """A parameter's own mesh lacks the axes along which it is copied whole, such as TP's."""
+    return mesh._get_root_mesh()
 
 
 class Gathered(NamedTuple):

@@ -39,6 +39,16 @@ def test_collectives_and_the_fsdp_hook():
     assert on_ranks(2, collectives_and_the_fsdp_hook) == [[[7, 7]]] * 2
 
 
+def root_of_a_slice():
+    World(from_settings({"job.device": "cpu"}))
+    mesh = dist.init_device_mesh("cpu", (1, 1), mesh_dim_names=("a", "b"))
+    return torch_private.root_mesh(mesh["a"]).mesh_dim_names
+
+
+def test_the_root_mesh():
+    assert on_ranks(1, root_of_a_slice) == [("a", "b")]
+
+
 def in_a_fake_world():
     torch_private.join_fake_world(5, 2048)
     return dist.get_rank(), dist.get_world_size()

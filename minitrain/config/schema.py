@@ -147,7 +147,7 @@ class Group:
 @dataclass(frozen=True)
 class Optimizer:
     name: str = "AdamW"
-    """`AdamW`, or `package.module:NAME` for any optimizer class, such as `torch.optim:SGD`."""
+    """`AdamW`, `Muon`, or `package.module:NAME` for any class, such as `torch.optim:SGD`."""
     lr: Rate = 8e-4
     """The peak learning rate."""
     beta1: BelowOne = 0.9
@@ -157,7 +157,7 @@ class Optimizer:
     eps: Positive = 1e-8
     """Added to the root of the second moment."""
     weight_decay: Rate = 0.1
-    """Norm weights and biases are not decayed."""
+    """Vectors, such as norm weights and biases, are not decayed."""
     state_dtype: Literal["float32", "bfloat16", "float8"] = "float32"
     """How the moments are stored."""
     groups: tuple[Group, ...] = ()
@@ -165,6 +165,8 @@ class Optimizer:
     whose pattern matches a parameter's name counts."""
     options: dict[str, Any] = field(default_factory=dict)
     """More keyword arguments for an optimizer of your own."""
+    momentum: BelowOne | None = None
+    """Muon's, or that of another class which takes one. Unset: 0.95 for Muon."""
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from minitrain.config.schema import Group, Optimizer
 from minitrain.errors import ConfigError, listed
+from minitrain.nn import Experts, MoE
 from minitrain.optim.adamw import AdamW
 from minitrain.optim.moments import MomentOptimizer, decay_groups
+from minitrain.optim.muon import Muon
 from minitrain.patterns import matches, require_matches
 from minitrain.plugins import argument_names, construct, import_named
 
-BUILT_IN = {"AdamW": AdamW}
+BUILT_IN = {"AdamW": AdamW, "Muon": Muon}
+
+
+class Assignment(NamedTuple):
+    place: int | None
+    """In `optimizer.groups`, if a pattern matches."""
+    optimizer: str
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
@@ -28,46 +36,77 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
         raise ConfigError(f"training.freeze = {list(patterns)} leaves no parameter to train.")
 
 
-def assign_groups(model: nn.Module, groups: Sequence[Group]) -> dict[str, int | None]:
-    """Each parameter's place in `groups`, if it has one. `model` is the whole model."""
+def assign_groups(model: nn.Module, settings: Optimizer) -> dict[str, Assignment]:
+    """Each parameter's group and optimizer. `model` is the whole model."""
     aliases: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
-    patterns = [group.match for group in groups]
+    patterns, hidden = [group.match for group in settings.groups], hidden_matrices(model)
     require_matches("optimizer.groups", patterns, (n for names in aliases.values() for n in names))
-    places = {}
-    for names in aliases.values():
+    assigned = {}
+    for parameter, names in aliases.items():
         matching = (i for i, p in enumerate(patterns) if any(matches(n, [p]) for n in names))
-        places[names[0]] = next(matching, None)
-    if hidden := set(range(len(groups))) - set(places.values()):
-        raise ConfigError(
-            f'"{patterns[min(hidden)]}" in optimizer.groups gets no parameter, because the first '
-            "match wins. Put it before the wider pattern."
-        )
-    return places
+        place = next(matching, None)
+        name = (place is not None and settings.groups[place].name) or settings.name
+        if parameter not in hidden and issubclass(find_optimizer(name), Muon):
+            name = "AdamW"
+        assigned[names[0]] = Assignment(place, name)
+    for place, group in enumerate(settings.groups):
+        if not (used := {name for where, name in assigned.values() if where == place}):
+            raise ConfigError(
+                f'"{group.match}" in optimizer.groups gets no parameter, because the first '
+                "match wins. Put it before the wider pattern."
+            )
+        if group.name and group.name not in used:
+            raise ConfigError(
+                f'The group "{group.match}" names {group.name}, which takes only the matrices '
+                "inside blocks, and it has none. Remove its name."
+            )
+    return assigned
+
+
+def hidden_matrices(model: nn.Module) -> set[Tensor]:
+    """Muon's: in blocks, all but routers, embeddings, convolutions, vectors and experts' biases."""
+    found, others = set[Tensor](), set[Tensor]()
+    for path, module in model.named_modules():
+        if isinstance(module, MoE):
+            others.update(module.gate.parameters())
+        if isinstance(module, nn.Embedding) or not path.startswith(("model.layers.", "model.mtp.")):
+            others.update(module.parameters(recurse=False))
+        for name, parameter in module.named_parameters(recurse=False):
+            is_matrix = parameter.ndim > 2 if isinstance(module, Experts) else parameter.ndim == 2
+            if is_matrix and min(parameter.shape[-2:]) > 1 and not name.endswith("bias"):
+                found.add(parameter)
+    return found - others
 
 
 def build_optimizer(
     named: Mapping[str, Tensor],
-    places: Mapping[str, int | None],
+    assigned: Mapping[str, Assignment],
     settings: Optimizer,
     seed: int = 0,
     compiled: bool = False,
+    compute_dtype: torch.dtype = torch.float32,
 ) -> torch.optim.Optimizer:
     """Every rank has the same groups in the same order, though a pipeline leaves some empty."""
+    classes: dict[str, type[torch.optim.Optimizer]] = {}
     by_optimizer: dict[str, list[dict[str, Any]]] = {}
     for place, group in [(None, Group("*")), *enumerate(settings.groups)]:
-        if place not in places.values():
-            continue
         own = {key: getattr(group, key) for key in ("lr", "weight_decay")}
         own = {key: value for key, value in own.items() if value is not None} | group.options
-        name = group.name or settings.name
-        if unknown := sorted(own.keys() - _setting_names(find_optimizer(name), settings)):
-            raise ConfigError(f'The group "{group.match}" sets {unknown[0]}, which {name} lacks.')
-        parameters = [parameter for key, parameter in named.items() if places[key] == place]
-        by_optimizer.setdefault(name, []).extend(decay_groups(parameters, **own))
+        unused = set(own)
+        names = sorted({name for where, name in assigned.values() if where == place})
+        for name in names:
+            cls = classes.setdefault(name, find_optimizer(name))
+            taken = {key: own[key] for key in own if key in _setting_names(cls, settings)}
+            parameters = [p for key, p in named.items() if assigned[key] == (place, name)]
+            by_optimizer.setdefault(name, []).extend(decay_groups(parameters, **taken))
+            unused -= taken.keys()
+        if unused:
+            raise ConfigError(
+                f'The group "{group.match}" sets {min(unused)}, which {listed(names)} lacks.'
+            )
 
-    classes = {name: find_optimizer(name) for name in by_optimizer}
     _refuse_unused_keys(settings, classes)
     parts: list[torch.optim.Optimizer] = []
     for name, groups in by_optimizer.items():
@@ -79,6 +118,8 @@ def build_optimizer(
             parts.append(cls(pairs, own_settings, seed, compiled, groups))
         else:
             parts.append(_build_plain(cls, groups, settings, options))
+        if isinstance(parts[-1], Muon):
+            parts[-1].compute_dtype = compute_dtype
     return parts[0] if len(parts) == 1 else Combined(parts)
 
 
@@ -92,7 +133,7 @@ def find_optimizer(name: str) -> type[torch.optim.Optimizer]:
 def _setting_names(cls: type, settings: Optimizer) -> set[str]:
     if not issubclass(cls, MomentOptimizer):
         return argument_names(cls)
-    shared = {"lr", "betas", "eps", "weight_decay"}
+    shared = set(cls.defaults_of(settings))
     return shared if cls in BUILT_IN.values() else shared | set(settings.options)
 
 
@@ -100,7 +141,7 @@ def _refuse_unused_keys(settings: Optimizer, classes: Mapping[str, type]) -> Non
     taken = set().union(*(_setting_names(cls, settings) for cls in classes.values()))
     if any(issubclass(cls, MomentOptimizer) for cls in classes.values()):
         taken.add("state_dtype")
-    for key in ("lr", "beta1", "beta2", "eps", "weight_decay", "state_dtype"):
+    for key in ("lr", "beta1", "beta2", "eps", "weight_decay", "momentum", "state_dtype"):
         argument = "betas" if key.startswith("beta") else key
         if argument not in taken and getattr(settings, key) != getattr(Optimizer, key):
             raise ConfigError(
@@ -117,13 +158,10 @@ def _build_plain(
     cls: type, groups: list[dict[str, Any]], settings: Optimizer, options: Mapping[str, Any]
 ) -> torch.optim.Optimizer:
     """Any `torch.optim` class. It computes on DTensors, so its state is sharded as they are."""
-    shared = {
-        "lr": settings.lr,
-        "betas": (settings.beta1, settings.beta2),
-        "eps": settings.eps,
-        "weight_decay": settings.weight_decay,
-        "foreach": False,  # one call cannot take tensors on different meshes
-    }
+    shared = MomentOptimizer.defaults_of(settings)
+    shared["foreach"] = False  # one call cannot take tensors on different meshes
+    if settings.momentum is not None:
+        shared["momentum"] = settings.momentum
     shared = {key: value for key, value in shared.items() if key in argument_names(cls)}
     if issubclass(cls, torch.optim.Adafactor):  # whose eps is a pair, and means something else
         shared.pop("eps", None)
@@ -138,7 +176,7 @@ class Combined(torch.optim.Optimizer):
     """Several optimizers, each with its own parameters, used as one."""
 
     def __init__(self, parts: Sequence[torch.optim.Optimizer]) -> None:
-        self.parts, self.defaults = parts, {}
+        self.__setstate__({"parts": parts, "defaults": {}})  # which also sets up hooks
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]

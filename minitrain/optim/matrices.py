@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
+from minitrain import torch_private
 from minitrain.shards import cuts, local
 
 ELEMENTS_PER_RANK = 2**26
@@ -34,34 +35,44 @@ class _Piece(NamedTuple):
 
 
 @torch.no_grad()
-def map_matrices(function: Callable[[Tensor], Tensor], tensors: Iterable[Tensor]) -> None:
+def map_matrices(
+    function: Callable[[Tensor], Tensor],
+    tensors: Iterable[Tensor],
+    dtype: torch.dtype | None = None,
+) -> None:
     """Replace each matrix in the last two dimensions of `tensors` by `function(matrix)`, in place.
 
     The tensors are sharded as parameters are. All ranks call this, with theirs in the same order.
+    Matrices travel, and reach `function`, in `dtype`.
     """
-    by_route: dict[tuple[ProcessGroup, ...], list[_Piece]] = {}
+    by_route: dict[tuple[tuple[ProcessGroup, bool], ...], list[_Piece]] = {}
     for tensor in tensors:
         route, values = _route(tensor), local(tensor)
         matrices = values.view(math.prod(values.shape[:-2]), *values.shape[-2:])
         pieces = (_Piece(matrix, tensor.shape[-2:], [*route.values()]) for matrix in matrices)
-        by_route.setdefault(tuple(route), []).extend(pieces)
-    for groups, all_pieces in by_route.items():
+        key = tuple((group, hop.dim is None) for group, hop in route.items())
+        by_route.setdefault(key, []).extend(pieces)
+    for key, all_pieces in by_route.items():
+        groups = [group for group, _ in key]
         limit = ELEMENTS_PER_RANK * math.prod(group.size() for group in groups)
         for bucket in _buckets(all_pieces, limit):
-            _apply(function, bucket, groups)
+            cast = [piece._replace(values=piece.values.to(dtype)) for piece in bucket]
+            _apply(function, cast, groups)
+            for piece, result in zip(bucket, cast):
+                piece.values.copy_(result.values)
 
 
 def _route(tensor: Tensor) -> dict[ProcessGroup, _Hop]:
     """The last cut is undone first. A cut between the matrices of a stack needs no undoing."""
     if not isinstance(tensor, DTensor):
         return {}
-    mesh, size, route = tensor.device_mesh, list(tensor.shape), {}
+    mesh, size, route = torch_private.root_mesh(tensor.device_mesh), list(tensor.shape), {}
     for axis, dim in cuts(tensor).items():
         group = mesh.get_group(axis)
         if dim >= tensor.ndim - 2:
             route[group] = _Hop(dim - tensor.ndim, size[dim])
         size[dim] = len(range(size[dim])[_part(size[dim], group.size(), group.rank())])
-    copies = (axis for axis in mesh.mesh_dim_names or () if axis not in cuts(tensor))
+    copies = (axis for axis in mesh.mesh_dim_names or () if axis not in (*cuts(tensor), "pp"))
     route |= {mesh.get_group(axis): _Hop(None, 0) for axis in copies}
     return {group: hop for group, hop in reversed(route.items()) if group.size() > 1}
 

@@ -23,6 +23,8 @@ _CACHE_SIZED, _LARGE = 2**17, 2**25
 class MomentOptimizer(torch.optim.Optimizer):
     moments: ClassVar[tuple[str, ...]]
     """Their names. Each has its parameter's shape, and starts at zero."""
+    moves_gradient: ClassVar[bool] = False
+    """If set, `move` changes `grad` and not the weights, and the subclass's `step` goes on."""
 
     def __init__(
         self,
@@ -33,19 +35,24 @@ class MomentOptimizer(torch.optim.Optimizer):
         groups: list[dict[str, Any]] | None = None,
     ) -> None:
         self.names = {parameter: name for name, parameter in named_parameters}
-        defaults = {
-            "lr": settings.lr,
-            "betas": (settings.beta1, settings.beta2),
-            "eps": settings.eps,
-            "weight_decay": settings.weight_decay,
-        }
-        super().__init__(groups or decay_groups(self.names), defaults | settings.options)
+        defaults = self.defaults_of(settings) | settings.options
+        super().__init__(groups or decay_groups(self.names), defaults)
         self.state_dtype, self.seed, self._compiled = settings.state_dtype, seed, compiled
         self._update: Callable[..., None] = partial(_update, self.advance, self.move)
         if compiled:
             self._update = _compiled_for_any_rows(self._update)
         self._shards: dict[Tensor, Shard] = {}
         self.follow_freezing()
+
+    @classmethod
+    def defaults_of(cls, settings: Optimizer) -> dict[str, Any]:
+        """What it takes from the config, as the settings of a group."""
+        return {
+            "lr": settings.lr,
+            "betas": (settings.beta1, settings.beta2),
+            "eps": settings.eps,
+            "weight_decay": settings.weight_decay,
+        }
 
     def scalars(self, group: Mapping[str, Any], step: int) -> list[float]:
         """The numbers that `advance` and `move` get, as one tensor. `step` counts from 1."""
@@ -99,7 +106,17 @@ class MomentOptimizer(torch.optim.Optimizer):
         return loss
 
     def step_float32(self, parameters: list[Tensor], group: Mapping[str, Any]) -> None:
-        self._step_in_chunks(dict.fromkeys(parameters, group))
+        steps = [int(self.state[parameter]["step"]) for parameter in parameters]
+        table = torch.tensor([self.scalars(group, step) for step in steps])
+        for parameter, scalars in zip(
+            parameters, table.to(parameters[0].device, non_blocking=True)
+        ):
+            stored = [local(self.state[parameter][key]) for key in self.moments]
+            grad = local(parameter.grad)  # type: ignore[arg-type]
+            moments = self.advance(stored, grad, scalars)
+            self.move(local(parameter), moments, grad, scalars)
+            for old, new in zip(stored, moments):
+                old.copy_(new)
 
     def _step_in_chunks(self, groups: Mapping[Tensor, Mapping[str, Any]]) -> None:
         by_shard = {self._shard(parameter): self.state[parameter] for parameter in groups}
@@ -119,8 +136,13 @@ class MomentOptimizer(torch.optim.Optimizer):
             return self.advance(moments, grad(shard, rows), scalars_of[shard])
 
         def write(shard: Shard, rows: slice, codec: Codec) -> None:
-            with shard.editing(shard.parameter, rows) as weights:
-                self._update(weights, grad(shard, rows), codec, scalars_of[shard], draw_of[shard])
+            rest = codec, scalars_of[shard], draw_of[shard]
+            if self.moves_gradient:
+                with shard.editing(shard.parameter.grad, rows) as gradient:  # type: ignore[arg-type]
+                    self._update(shard.grouped(shard.parameter, rows), gradient, *rest)
+            else:
+                with shard.editing(shard.parameter, rows) as weights:
+                    self._update(weights, grad(shard, rows), *rest)
 
         rewrite(by_shard, preview, write)
 

@@ -15,7 +15,7 @@ from minitrain.config.schema import Optimizer
 from minitrain.errors import SEE_PLAN, ConfigError, in_bytes
 from minitrain.models import Decoder
 from minitrain.optim import MomentOptimizer
-from minitrain.optim.groups import build_optimizer, find_optimizer
+from minitrain.optim.groups import Assignment, build_optimizer, find_optimizer
 from minitrain.optim.state import state_bytes
 from minitrain.runtime.world import World
 from minitrain.shards import local
@@ -57,7 +57,7 @@ def host_memory() -> int:
 
 
 def exact_bytes(
-    model: Decoder, groups: dict[str, int | None], settings: Optimizer, try_others: bool = True
+    model: Decoder, groups: dict[str, Assignment], settings: Optimizer, try_others: bool = True
 ) -> tuple[int, int, int]:
     """Of this rank's weights, gradients and optimizer state."""
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
@@ -67,15 +67,14 @@ def exact_bytes(
 
 @torch.no_grad()
 def optimizer_bytes(
-    model: Decoder, groups: dict[str, int | None], settings: Optimizer, try_others: bool = True
+    model: Decoder, groups: dict[str, Assignment], settings: Optimizer, try_others: bool = True
 ) -> int:
     """A class that does not declare its state shows it only in a step. With `try_others`, it takes
     one on tiny stand-ins."""
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     total, others = 0, []
     for name, parameter in named.items():
-        place = groups[name]
-        cls = find_optimizer((place is not None and settings.groups[place].name) or settings.name)
+        cls = find_optimizer(groups[name].optimizer)
         if issubclass(cls, MomentOptimizer):
             total += state_bytes(parameter, settings.state_dtype, cls.moments)
         else:

@@ -15,7 +15,7 @@ from minitrain.models import Decoder, build_model
 from minitrain.models.decoder import Stage
 from minitrain.models.info import ModelInfo
 from minitrain.models.init import allocate, initialize
-from minitrain.optim.groups import assign_groups, build_optimizer, freeze
+from minitrain.optim.groups import Assignment, assign_groups, build_optimizer, freeze
 from minitrain.parallel import Mesh, parallelize
 from minitrain.parallel.compile import compiled_components
 from minitrain.patterns import require_matches
@@ -31,8 +31,7 @@ class ShardedModel:
     model: Decoder
     info: ModelInfo
     stages: list[Stage]
-    groups: dict[str, int | None]
-    """Each parameter's place in `optimizer.groups`."""
+    groups: dict[str, Assignment]
     compiled: Collection[str]
     pretrained: Pretrained | None
 
@@ -47,7 +46,7 @@ def shard_model(
         None,
     )
     freeze(model, config.training.freeze)
-    groups = assign_groups(model, config.optimizer.groups)
+    groups = assign_groups(model, config.optimizer)
     info = ModelInfo.of(model, config.training.seq_len)
     require_matches("model.new_parameters", new, info.tensors)
     if start:
@@ -91,6 +90,9 @@ def fill_model(sharded: ShardedModel, device: torch.device, seed: int, start: St
     initialize(model, seed, only=new)
 
 
-def make_optimizer(sharded: ShardedModel, config: Config) -> torch.optim.Optimizer:
+def make_optimizer(
+    sharded: ShardedModel, config: Config, dtype: torch.dtype
+) -> torch.optim.Optimizer:
     named, compiled = dict(sharded.model.named_parameters()), "optimizer" in sharded.compiled
-    return build_optimizer(named, sharded.groups, config.optimizer, config.training.seed, compiled)
+    seed = config.training.seed
+    return build_optimizer(named, sharded.groups, config.optimizer, seed, compiled, dtype)

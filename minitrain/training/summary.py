@@ -28,8 +28,8 @@ def announce(
     start: Start | None,
 ) -> None:
     compute = [mesh.device.type, str(dtype).removeprefix("torch.")]
-    if config.optimizer.name == "AdamW":
-        compute.append(f"{config.optimizer.state_dtype} moments")
+    if config.optimizer.name in ("AdamW", "Muon"):
+        compute.append(f"{config.optimizer.name} with {config.optimizer.state_dtype} moments")
     else:
         compute.append(config.optimizer.name)
     if sharded.compiled:

@@ -293,7 +293,7 @@ class Trainer:
         self.data = setup.open_data(config, world.control, vocab_size, self.plan.rows, start)
         with world.control.together():
             setup.fill_model(sharded, world.device, config.training.seed, start)
-            self._follow_schedule(optimizer := setup.make_optimizer(sharded, config))
+            self._follow_schedule(optimizer := setup.make_optimizer(sharded, config, self.dtype))
             self._export = Export(self.info, config.checkpoint.export_dtype)
             if world.rank == 0 and self._exports:  # the weights pass through a float32 copy
                 require_room(self.folder.path, self._export.size + 4 * self.info.n_parameters)

@@ -159,8 +159,7 @@ def test_a_matrix_method_gets_whole_matrices(tmp_path):
     }
     found = run_cases(6, whitened, {name: (settings | mesh,) for name, mesh in meshes.items()})
     calls = expected.pop("calls")
-    # Both TP ranks compute the matrices that TP does not cut: two in each layer, and a router.
-    assert found["tp"].pop("calls") == calls + 5
+    assert found["tp"].pop("calls") == calls  # also those that TP does not cut, only once
     assert_same(found["tp"], expected)
     assert_same(
         found["copies"], merged(on_ranks(1, whitened, settings | sizes(n_routed_experts=6)))

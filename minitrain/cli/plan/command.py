@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
     dims = ParallelDims.of(config.parallelism, world_size)
     plan, model = BatchPlan.of(config, dims.dp), build_model(config.model, config.objective)
     freeze(model, config.training.freeze)
-    groups = assign_groups(model, config.optimizer.groups)
+    groups = assign_groups(model, config.optimizer)
     build_optimizer(dict(model.named_parameters()), groups, config.optimizer)
     build_objective(config.objective)
     info = ModelInfo.of(model, config.training.seq_len)

@@ -47,7 +47,7 @@ def memory_of(config: Config, world_size: int, pipeline_rank: int = 0) -> Memory
     plan, dtype = BatchPlan.of(config, dims.dp), planned_dtype(config)
     model = build_model(config.model, config.objective)
     freeze(model, config.training.freeze)
-    groups = assign_groups(model, config.optimizer.groups)
+    groups = assign_groups(model, config.optimizer)
     with _as_rank(pipeline_rank * world_size // dims.pp, world_size):
         mesh = Mesh(dims, torch.device("cpu"), timedelta(minutes=1))
         stages = parallelize(model, mesh, config, dtype)

@@ -13,6 +13,8 @@ from minitrain.cli.verify.trial import STEPS
 from minitrain.config import Config
 from minitrain.cpu import tune_process
 from minitrain.errors import CheckpointError, listed
+from minitrain.optim import Muon
+from minitrain.optim.groups import owners_of
 from minitrain.shards import local
 from minitrain.training.trainer import Trainer
 
@@ -27,6 +29,9 @@ def quiet_trainer(config: Config, trial: Config) -> Trainer:
         # Rounding would tip near-ties between experts, which is no fault. So all are chosen.
         for router in trainer.model.routers().values():
             router.top_k, router.top_groups = router.n_experts, router.n_groups
+        for owner in owners_of(trainer.optimizer).values():
+            if isinstance(owner, Muon):  # updates are held to float32's tolerance
+                owner.compute_dtype = torch.float32
     return trainer
 
 

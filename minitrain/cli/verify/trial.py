@@ -43,7 +43,7 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
     plan = BatchPlan.of(config, dims.dp)
     dims.check_model(model)
     freeze(model, config.training.freeze)
-    assign_groups(model, config.optimizer.groups)
+    assign_groups(model, config.optimizer)
     plan_stages(model, config)
 
     settings: dict[str, Any] = {}
