@@ -49,14 +49,15 @@ def main() -> None:
             f"| {state / trainer.info.n_parameters:.2f} | {ratio:.2f}x |"
         )
     if options.plot:
-        from benchmarks.plot import plot
+        from minitrain.cli.compare import plot
 
         blocks = range(0, STEPS, 20)
         means = {
             dtype: [(start + 20, statistics.mean(curve[start : start + 20])) for start in blocks]
             for dtype, curve in losses.items()
         }
-        plot(means, "training loss, mean of 20 steps", options.plot)
+        label = "training loss, mean of 20 steps"
+        plot({dtype: {label: curve} for dtype, curve in means.items()}, options.plot)
 
 
 if __name__ == "__main__":

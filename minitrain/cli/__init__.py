@@ -13,6 +13,7 @@ COMMANDS = {
     "verify": "check on CPU ranks that a mesh computes what one process does",
     "prepare": "tokenise data ahead of time",
     "preview": "print the first sequences, with the tokens that are trained marked",
+    "compare": "show how runs differ, and their losses",
     "inspect": "describe a checkpoint and check its files",
     "export": "write a checkpoint as a Hugging Face folder",
     "generate": "sample from a checkpoint or a Hugging Face folder",

@@ -291,6 +291,8 @@ class Metrics:
     """Also send each layer's gradient norm to TensorBoard."""
     disable_color_printing: bool = False
     """No colours, even on a terminal."""
+    enable_wandb: bool = False
+    """Send the metrics to Weights & Biases too. Needs the package `wandb`."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ LACKING: dict[str, Any] = {
     "debug.moe_force_load_balance": False,
     "fault_tolerance.enable": False,
     "memory_estimation.enable": False,
-    "metrics.enable_wandb": False,
     "metrics.save_for_all_ranks": False,
     "model.converters": (),
     "optimizer.early_step_in_backward": False,

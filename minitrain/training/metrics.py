@@ -6,16 +6,16 @@ import sys
 import time
 from collections import defaultdict
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from minitrain.checkpoint import Progress
 from minitrain.config import Config
 from minitrain.models.decoder import layer_of
-from minitrain.runtime.run_folder import METRICS
+from minitrain.runtime.run_folder import METRICS, RunFolder
 from minitrain.runtime.world import World
 from minitrain.training.step import StepResult
+from minitrain.training.wandb_writer import WandB
 from minitrain.training.writers import Scalars, TensorBoard, Writer, log_line, write_json_line
 
 # Dense bfloat16 FLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -27,20 +27,27 @@ PEAK_FLOPS = {
 
 class Metrics:
     def __init__(
-        self, config: Config, folder: Path, world: World, flops_per_token: int, done: int
+        self, config: Config, run: RunFolder, world: World, flops_per_token: int, done: int
     ) -> None:
-        self.world, self.flops_per_token = world, flops_per_token
+        self.world, self.flops_per_token, folder = world, flops_per_token, run.path
         self._by_layer = config.metrics.log_layer_grad_norms
         self.writers: list[Writer] = [partial(write_json_line, folder / METRICS)]
         if world.rank == 0 and config.metrics.enable_tensorboard:
             purge_step = done + 1 if 0 < done < config.training.steps else None
             self.writers.append(TensorBoard(folder / config.metrics.save_tb_folder, purge_step))
+        if world.rank == 0 and config.metrics.enable_wandb:
+            self.writers.append(WandB(config, folder, run.run_id))
         self.own: dict[str, float] = {}
         """A loop's scalars, which wait for the next `write`."""
         self.data_seconds = 0.0
         self._began: float | None = None
         self._latest: StepResult | None = None
         self._steps, self._tokens, self._seconds = 0, 0, 0.0
+
+    def close(self) -> None:
+        for writer in self.writers:
+            if isinstance(writer, WandB):
+                writer.close()
 
     def start_clock(self) -> None:
         self._began = self._began or time.perf_counter()

@@ -38,6 +38,7 @@ from minitrain.training.microbatches import Goal, MicrobatchRunner
 from minitrain.training.objectives import Objective, build_objective, check_objective, is_next_token
 from minitrain.training.step import StepAccounts, StepResult
 from minitrain.training.summary import announce
+from minitrain.training.wandb_writer import require_wandb
 from minitrain.training.writers import Writer
 
 logger = logging.getLogger(__name__)
@@ -232,6 +233,8 @@ class Trainer:
             self.wait_for_save()
         finally:
             self.folder.release()
+            if hasattr(self, "_metrics"):  # start-up may have failed
+                self._metrics.close()
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -286,6 +289,7 @@ class Trainer:
             earlier_size = resumed.config["training"]["global_batch_size"] if resumed else None
             self.plan = BatchPlan.of(config, self.dims.dp, earlier_size)
             objective = build_objective(config.objective)
+            require_wandb(config)
             sharded = setup.shard_model(config, self.mesh, self.dtype, start)
         self.model, self.info, self.compiled = sharded.model, sharded.info, sharded.compiled
         require_memory(config, sharded, self.plan, world)
@@ -317,7 +321,7 @@ class Trainer:
             earlier = (resumed.run_id, resumed.config) if resumed else (None, None)
             self.folder.begin(self._resolved, done, *earlier)
             self._recorded = config if done < config.training.steps else None
-            self._metrics = Metrics(config, self.folder.path, world, flops, done)
+            self._metrics = Metrics(self._resolved, self.folder, world, flops, done)
         self._set_timeout(config.comm.init_timeout_seconds)
         announce(config, sharded, self.mesh, self.plan, self.dtype, self.data, start)
         if config.job.print_config:

@@ -52,7 +52,7 @@ def test_the_variable_names_the_file_unless_a_flag_does(monkeypatch):
         ("--job.dump_folder ~nobody-at-all/x", "unknown ~user"),
         ("--training.mixed_precision_reduce bfloat16", 'Set it to "float32"'),
         ("debug.toml", "Unexpected argument"),
-        ("--metrics.enable_wandb", "metrics.enable_wandb"),
+        ("--metrics.save_for_all_ranks", "metrics.save_for_all_ranks"),
         ("--model.converters float8", "model.converters"),
         ("--parallelism.enable_async_tensor_parallel", "enable_async_tensor_parallel"),
     ],
