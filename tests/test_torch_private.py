@@ -8,9 +8,10 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from minitrain import torch_private
+from minitrain.checks import gradients
 from minitrain.config import from_settings
 from minitrain.runtime.world import World
-from tests.harness import ROOT, on_ranks
+from tests.harness import ROOT, assert_same, merged, on_ranks, record, tiny, traced
 
 
 def test_no_other_file_uses_a_private_name():
@@ -37,6 +38,23 @@ def collectives_and_the_fsdp_hook():
 
 def test_collectives_and_the_fsdp_hook():
     assert on_ranks(2, collectives_and_the_fsdp_hook) == [[[7, 7]]] * 2
+
+
+def trained_without_the_fsdp_names(settings):
+    reached = []
+
+    def moved(unit, hook):
+        reached.append(torch_private.before_fsdp_reduces(object(), hook))
+
+    gradients.before_fsdp_reduces = moved
+    trace = record(settings)
+    assert reached and not any(reached)
+    return trace
+
+
+def test_training_goes_on_if_the_fsdp_names_move(tmp_path):
+    settings = tiny(tmp_path) | {"training.steps": 1}
+    assert_same(merged(on_ranks(2, trained_without_the_fsdp_names, settings)), traced(1, settings))
 
 
 def root_of_a_slice():

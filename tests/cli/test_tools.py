@@ -55,6 +55,23 @@ def test_verify_names_a_planted_fault(fault, parameters, words):
     assert all(re.search(f"{parameters}$", name) for name in named), output
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("--objective.name=tests.seams.test_objectives:Means", 1, "sums, and not means"),
+        ("--optimizer.name=tests.seams.test_optimizers:WhitenedByShard", 1, "depends on shards"),
+        ("--objective.name=examples.token_weights:WeightedLoss --extra-key=weights", 0, "Verified"),
+        ("--model.name=deepseek_v3 --optimizer.name=Muon --bfloat16", 0, "bfloat16, on CPU"),
+        ("--model.overrides.num_hidden_layers=1 --compile", 0, "compiled, on CPU"),
+    ],
+)
+def test_verify_runs_the_users_own_methods(arguments, status, words):
+    found, output = command("verify", "--config=debug.toml", *arguments.split())
+    assert found == status and words in output, output
+    assert len(re.findall(r"^  \S+ +error", output, re.M)) == 5 * status
+
+
 def test_verify_shrinks_a_large_job_and_keeps_its_axes(tmp_path):
     trial, notes = design_trial(load_config(["--config", "deepseek_v3_671b"]), 2048, tmp_path)
     assert ParallelDims.smallest(trial.parallelism) == ParallelDims(pp=2, shard=2, ep=2)

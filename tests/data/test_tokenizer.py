@@ -1,3 +1,4 @@
+import copy
 import json
 from pydoc_data.topics import topics
 
@@ -106,6 +107,19 @@ def test_a_models_tokenizer_in_an_older_form_is_not_replaced_by_bytes(load, tmp_
     (tmp_path / "tokenizer.model").touch()
     with pytest.raises(DataError, match=r"not as tokenizer\.json"):
         load(model__from_pretrained=tmp_path)
+
+
+def test_a_models_own_tokenizer_may_list_tokens_that_it_lacks(
+    load, tokenizer_folder, backends, jsonl
+):
+    folder, backend = tokenizer_folder(), copy.deepcopy(backends["byte-level"])
+    size = backend.get_vocab_size()
+    backend.add_special_tokens(["<image>"])
+    backend.save(str(folder / "tokenizer.json"))
+    own = {"vocab_size": size, "model__from_pretrained": folder}
+    assert load(jsonl("plain.jsonl", ["some words"] * 9), **own).tokenizer.vocab_size == size + 1
+    with pytest.raises(DataError, match=str(size)):
+        load(jsonl("image.jsonl", ["an <image> here"] * 9), **own)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
