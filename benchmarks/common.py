@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from minitrain import Trainer, load_config
+from minitrain.cpu import tune_process
 
 
 @contextmanager
@@ -19,6 +20,8 @@ def trainer_for(*arguments: str) -> Iterator[Trainer]:
     with tempfile.TemporaryDirectory() as folder:
         words = shlex.split(" ".join(arguments))
         trainer = Trainer(load_config(["--job.dump_folder", folder, *words]))
+        if trainer.world.device.type == "cpu":
+            tune_process()
         try:
             yield trainer
         finally:

@@ -27,7 +27,7 @@ MEDIUM = """
 TINY = "--config debug_moe.toml --training.seq_len 16 --training.global_batch_size 2"
 
 
-def ledger() -> None:
+def tracking() -> None:
     """Time inside the accounting, over the time of the same steps."""
     spent, depth = 0.0, 0
 
@@ -58,7 +58,7 @@ def ledger() -> None:
                 spent = 0.0
                 step = seconds(trainer.train_step)
                 shares.append(spent / step)
-        print(f"ledger, {name}: {spread(shares[1:], '.2%')} of a step")
+        print(f"gradient tracking, {name}: {spread(shares[1:], '.2%')} of a step")
 
 
 def saving() -> None:
@@ -127,7 +127,7 @@ def accumulation() -> None:
 
 
 def main() -> None:
-    known = {f.__name__: f for f in (accumulation, steadiness, ledger, saving, optimizer)}
+    known = {f.__name__: f for f in (accumulation, steadiness, tracking, saving, optimizer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: {' '.join(known)}")
     names = parser.parse_args().names or known

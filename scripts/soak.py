@@ -21,6 +21,7 @@ import torch
 from minitrain import CommError, Trainer, load_config
 from minitrain.checkpoint import Manifest, Store
 from minitrain.checkpoint.dcp_io import read_tensors
+from minitrain.cpu import tune_process
 
 RANKS = 4
 INTERVAL = 2
@@ -38,6 +39,7 @@ FORK.set_forkserver_preload(["minitrain.training.trainer", "torch._dynamo"])
 
 def run_rank(environment: dict[str, str], arguments: list[str], report: Connection) -> None:
     os.environ.update(environment)
+    tune_process()
     trainer = Trainer(load_config(arguments))
     report.send(trainer.progress.step)
     try:

@@ -117,9 +117,9 @@ def test_a_models_own_tokenizer_may_list_tokens_that_it_lacks(
     backend.add_special_tokens(["<image>"])
     backend.save(str(folder / "tokenizer.json"))
     own = {"vocab_size": size, "model__from_pretrained": folder}
-    assert load(jsonl("plain.jsonl", ["some words"] * 9), **own).tokenizer.vocab_size == size + 1
+    assert load(jsonl(["some words"] * 9), **own).tokenizer.vocab_size == size + 1
     with pytest.raises(DataError, match=str(size)):
-        load(jsonl("image.jsonl", ["an <image> here"] * 9), **own)
+        load(jsonl(["an <image> here"] * 9, "image.jsonl"), **own)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
