@@ -50,7 +50,7 @@ def read_questions(records: Records, task: Task, key: str) -> list[Question]:
             continue
         try:
             pairs, choices, labels, answer = _parts(cells, task)
-        except (ValueError, TypeError, LookupError, jinja2.TemplateError) as error:
+        except (AttributeError, LookupError, TypeError, ValueError, jinja2.TemplateError) as error:
             raise DataError(
                 f"{place}: {str(error).rstrip('.')}. It has {listed(map(repr, record), limit=30)}. "
                 f"{key}.prompt, .choices and .answer can say how to read it."
@@ -94,7 +94,7 @@ def _parts(cells: dict[str, Any], task: Task) -> tuple[list, list[str], list[str
         before, after = cells["sentence"].split("_", 1)
         contexts = [before + choice for choice in choices]
         pairs = [(context, task.delimiter + after.strip()) for context in contexts]
-        return pairs, contexts, labels, labels.index(str(answer))
+        return pairs, contexts, labels, answer
     else:
         name = _one_of(PROMPTS, cells)
         if unread := {"article", "context", "passage"} & {n for n in cells if cells[n]} - {name}:
@@ -154,7 +154,7 @@ def _hellaswag(cells: dict[str, Any]) -> dict[str, Any]:
 def _one_of(names: tuple[str, ...], cells: dict[str, Any]) -> str:
     """The first that is filled, or else the first that is there."""
     if not (present := [name for name in names if name in cells]):
-        raise ValueError(f"it has no column {listed(names, 'or')}")
+        raise ValueError(f"it has no value under {listed(names, 'or')}")
     return min(present, key=lambda name: cells[name] == "")
 
 

@@ -68,8 +68,8 @@ def test_datasets_with_a_wording_of_their_own(jsonl):
     piqa = {"goal": "Sky?", "sol1": "red", "sol2": "blue", "label": 1}
     both = [f"{ASKED}| red", f"{ASKED}| blue"]
     assert read(jsonl([piqa, piqa | {"label": 0}])) == [(both, 1), (both, 0)]
-    gap = {"sentence": "The _ is wet.", "option1": "sea", "option2": "sun", "answer": "1"}
-    assert read(jsonl([gap])) == [(["The sea| is wet.", "The sun| is wet."], 0)]
+    gap = {"sentence": "The _ is wet.", "option1": "sea", "option2": "sun", "answer": "2"}
+    assert read(jsonl([gap])) == [(["The sea| is wet.", "The sun| is wet."], 1)]
     swag = {"activity_label": "Tea", "ctx_a": "[header] Boil [title] Pour.", "ctx_b": "she"}
     swag |= {"ctx": "unused", "endings": ["[step]sips.", "flies. "], "label": "0"}
     assert read(jsonl([swag])) == [
@@ -136,7 +136,7 @@ def test_a_hub_dataset(monkeypatch):
         ({"answer": True}, {}, "the answer True is not"),
         ({"answer": ""}, {"answer": "answer | int"}, "invalid literal"),
         ({"answer": None}, {"answer": "answer"}, "'answer' is undefined"),
-        ({"answer": None}, {}, "no column gold"),
+        ({"answer": None}, {}, "no value under gold"),
         ({"choices": "['red' 'blue']"}, {}, "not a list of two or more"),
         ({"choices": ["red", ""]}, {}, "choice 2 of 2 is empty"),
         ({"choices": ["red", None]}, {}, "None is not a text"),
@@ -146,7 +146,7 @@ def test_a_hub_dataset(monkeypatch):
         ({"question": "\ud83d"}, {}, "half a character"),
         ({"question": "é"}, {"vocab_size": 128}, "has the id 195"),
         ({"passage": "At night."}, {}, 'would leave out "passage"'),
-        ({"query": ""}, {}, "no prompt"),
+        ({"query": "", "question": None}, {}, "no prompt"),
     ],
 )
 def test_a_bad_record_is_named(jsonl, change, keys, cause):
