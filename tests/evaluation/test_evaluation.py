@@ -15,6 +15,7 @@ from minitrain.data import Tokenizer
 from minitrain.data.tasks import Task
 from minitrain.training.evaluation import accuracies
 from tests import reference
+from tests.families import FAMILIES
 from tests.harness import (
     command,
     flags,
@@ -141,6 +142,8 @@ MESHES = [
             (reference.LLAMA, layout(replicate=2) | {"training.global_batch_size": 5}),
             (reference.DEEPSEEK, layout(tp=2, ep=2, etp=2)),
             (reference.DEEPSEEK, layout(pp=2, ep=2) | {"objective.mtp_weight": 0.3}),
+            (FAMILIES["qwen3_5"], layout(tp=2, cp=2)),
+            (FAMILIES["gpt_oss"], layout(cp=2, ep=2)),
             (reference.LLAMA, layout(tp=2) | {"compile.enable": True}),
         ]
     ),
