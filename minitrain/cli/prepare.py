@@ -1,40 +1,79 @@
-"""`minitrain prepare`: tokenise a run's data ahead of time."""
+"""`minitrain prepare`: tokenise a run's data ahead of time, or train a tokenizer on it."""
 
 import argparse
 from pathlib import Path
 
+from minitrain.cli.arguments import count
 from minitrain.config import Config, load_config
 from minitrain.data import TrainingData, load_data, load_tokenizer
+from minitrain.data.bpe import train_tokenizer
 from minitrain.data.cache import write_prepared
 from minitrain.data.held_out import locate_all
 from minitrain.data.sources import locate, training_sources, validation_source
 from minitrain.errors import ConfigError
+from minitrain.files import staged
+from minitrain.models import build_model
 
 ANY_VOCABULARY = 1 << 32
+SAMPLE = 10**9
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="minitrain prepare",
-        usage="%(prog)s [--config FILE] [--section.key value ...] [--output FOLDER]",
+        usage="%(prog)s [--config FILE] [--section.key value ...] "
+        "[--output FOLDER | --train-tokenizer FOLDER]",
         description="Tokenise a run's data into the cache, or one source into a folder.",
         epilog="The config and its overrides are those of `minitrain train`, for example "
         "--training.dataset corpus.jsonl --model.hf_assets_path my-tokenizer --data.max_tokens N.",
         allow_abbrev=False,
     )
-    parser.add_argument(
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument(
         "-o",
         "--output",
         type=Path,
         metavar="FOLDER",
         help="write the tokens and the tokenizer here, for use as training.dataset on any machine",
     )
+    action.add_argument(
+        "--train-tokenizer",
+        type=Path,
+        metavar="FOLDER",
+        help="train a byte-level BPE tokenizer on the training text, for model.hf_assets_path",
+    )
+    parser.add_argument("--vocab-size", type=count, help="its ids; default: the model's")
+    parser.add_argument("--characters", type=count, help=f"the most to train it on; {SAMPLE:,}")
     options, config_arguments = parser.parse_known_args(arguments)
     config = load_config(config_arguments)
-    if options.output:
+    if options.train_tokenizer:
+        _write_tokenizer(config, options.train_tokenizer, options.vocab_size, options.characters)
+    elif options.vocab_size or options.characters:
+        raise ConfigError("--vocab-size and --characters do nothing without --train-tokenizer.")
+    elif options.output:
         _write_folder(config, options.output)
     else:
         print(*load_without_model(config).describe(), sep="\n")
+
+
+def _write_tokenizer(
+    config: Config, folder: Path, size: int | None, characters: int | None
+) -> None:
+    out = folder.expanduser().resolve()
+    if out.is_file() or any(out.glob("*")):  # a model may depend on the tokenizer that is there
+        raise ConfigError(f"--train-tokenizer {folder} is not empty. Remove it, or name another.")
+    size = size or build_model(config.model).config.vocab_size
+    try:
+        with staged(out) as partial:
+            partial.mkdir(parents=True)
+            tokenizer = train_tokenizer(config, size, characters or SAMPLE)
+            tokenizer.save(partial)
+    except OSError as error:
+        raise ConfigError(f"{folder} cannot be written: {error.strerror}.") from None
+    print(
+        f"Wrote a tokenizer. Train with --model.hf_assets_path {folder} "
+        f"--model.overrides.vocab_size {tokenizer.vocab_size}"
+    )
 
 
 def _write_folder(config: Config, folder: Path) -> None:
