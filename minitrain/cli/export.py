@@ -1,12 +1,13 @@
-"""Write a checkpoint's weights as a Hugging Face folder, one shard in memory at a time."""
+"""Write a checkpoint, or the mean of several, as a Hugging Face folder, shard by shard."""
 
 import argparse
 from pathlib import Path
 
+from minitrain.checkpoint.average import check_alike
 from minitrain.checkpoint.dcp_io import explained
 from minitrain.checkpoint.reader import Reader
 from minitrain.cli.arguments import size_in_bytes
-from minitrain.errors import CheckpointError, in_bytes
+from minitrain.errors import CheckpointError, in_bytes, listed
 from minitrain.files import staged
 from minitrain.hf.export import SHARD_BYTES, Export
 from minitrain.models.info import ModelInfo
@@ -14,7 +15,9 @@ from minitrain.models.info import ModelInfo
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="minitrain export", description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="a step-N folder, or a run's for its newest")
+    parser.add_argument(
+        "checkpoint", type=Path, nargs="+", help="a step-N folder, or a run's for its newest"
+    )
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument(
         "--dtype",
@@ -29,16 +32,20 @@ def main(arguments: list[str]) -> None:
     if out.is_file() or any(out.glob("*")):
         raise CheckpointError(f"{options.out} is not empty. Remove it, or name a new folder.")
 
-    reader = Reader(options.checkpoint)
-    reader.verify()
+    readers = sorted(map(Reader, options.checkpoint), key=lambda r: r.manifest.progress.step)
+    for reader in readers:
+        reader.verify()
+    reader, folders = readers[-1], [reader.folder for reader in readers]
     config = reader.manifest.config
     outline = ModelInfo.of(reader.meta_model(), config["training"]["seq_len"])
+    check_alike(readers, outline)
     dtype = options.dtype or config["checkpoint"]["export_dtype"]
     export = Export(outline, dtype, options.shard_size)
     if tokenizer := reader.tokenizer():
         tokenizer = tokenizer.of_version(reader.manifest.data.get("token_format", 1))
     with explained("Writing", out), staged(out) as folder:
         folder.mkdir(parents=True)
-        export.write_weights(reader.folder, folder)
+        export.write_weights(folders, folder)
         export.write_the_rest(folder, tokenizer)
-    print(f"Exported {reader.folder} to {options.out} ({dtype}, {in_bytes(export.size)})")
+    what = f"the mean of {listed(folders)}" if len(folders) > 1 else reader.folder
+    print(f"Exported {what} to {options.out} ({dtype}, {in_bytes(export.size)})")

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minitrain.checkpoint.dcp_io import explained, pieces_of, read_tensors, write_pieces
+from minitrain.checkpoint.average import read_mean
+from minitrain.checkpoint.dcp_io import explained, pieces_of, write_pieces
 from minitrain.checkpoint.state import State
 from minitrain.checkpoint.store import files_in, set_aside
 from minitrain.data import Tokenizer
@@ -48,11 +49,13 @@ class Export:
     def size(self) -> int:
         return sum(self.tensors[name].nbytes for name in (*self.tensors, *self.copies.values()))
 
-    def write_weights(self, source: Path, out: Path, rank: int = 0, ranks: int = 1) -> None:
-        """This rank's turn of the files, from the DCP folder `source`."""
+    def write_weights(
+        self, sources: Sequence[Path], out: Path, rank: int = 0, ranks: int = 1
+    ) -> None:
+        """This rank's turn of the files, from the mean of the DCP folders `sources`."""
         for file, names in list(self.files.items())[rank::ranks]:
             tensors = {name: torch.empty_like(self.tensors[name], device="cpu") for name in names}
-            read_tensors(tensors, source)
+            read_mean(tensors, sources)
             try:
                 write_safetensors(
                     self.outline.spec, tensors, out / file, self.outline.config, self.copies
@@ -96,7 +99,7 @@ class Export:
                     staging.enter_context(staged(out)).mkdir(parents=True)
             write_pieces(pieces_of(state.weights()), weights, world.storage.group)
             with world.storage.together(), explained("Writing", out):
-                self.write_weights(weights, folder, world.rank, world.size)
+                self.write_weights([weights], folder, world.rank, world.size)
             with world.storage.together(), explained("Writing", out):
                 if world.rank == 0:
                     shutil.rmtree(weights)
