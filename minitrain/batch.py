@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from minitrain.config import Config
+from minitrain.config.schema import Training
 from minitrain.errors import ConfigError, listed
 
 Batch = dict[str, Any]
@@ -130,6 +131,15 @@ def _split_or_run_out(batch: Batch, n: int) -> list[Batch]:
     filled = min(n, count_rows(batch))
     empty = _sequences(batch, slice(0))
     return (split_dict(batch, filled) if filled else []) + [empty] * (n - filled)
+
+
+def count_sequences(training: Training, full_size: int, done: int, end: int) -> int:
+    """In the steps after `done` up to `end`. The batch is of `full_size` once the ramp is over."""
+    total = 0
+    for stage in training.batch_ramp:
+        steps = max(min(stage.until_step, end) - done, 0)
+        total, done = total + steps * stage.global_batch_size, done + steps
+    return total + max(end - done, 0) * full_size
 
 
 def count_labels(batch: Batch) -> int:

@@ -32,7 +32,9 @@ class Checkpointer:
     def __init__(self, config: Config, folder: Path, world: World, dims: ParallelDims) -> None:
         self._settings, self._world, self._dims = config.checkpoint, world, dims
         self._store = Store(folder / config.checkpoint.folder)
-        self.start = start = find_start(config.checkpoint, self._store, world)
+        if config.lr_scheduler.cooldown_steps:
+            self._settings = dataclasses.replace(self._settings, initial_load_model_only=False)
+        self.start = start = find_start(self._settings, self._store, world)
         self.resumed = start.manifest if start and not start.weights_only else None
         # A script brings its own objects after start-up, so until the first step there is
         # state that still waits for them.
@@ -100,7 +102,7 @@ class Checkpointer:
             mesh=dataclasses.asdict(self._dims),
             config=config,
             model=self.state.outline.hf_config,
-            data=self._data.record,
+            data=self._data.record | {"phase": dataclasses.asdict(self._data.phase)},
             optimizer_assigned=self._optimizer_assigned,
             **contents._asdict(),
         )

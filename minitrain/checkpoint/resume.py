@@ -23,7 +23,11 @@ _NOT_ARCHITECTURE = {
     "max_position_embeddings", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id",
     "rope_theta", "rope_scaling",  # the old spelling of rope_parameters
 }  # fmt: skip
-_RESTORE = "Restore the model's settings, or use another job.dump_folder."
+_ROPE = {"rope_parameters", "rope_local_base_freq"}
+_RESTORE = (
+    "Restore the model's settings, or use another job.dump_folder. "
+    "The rope settings may change together with a longer training.seq_len."
+)
 
 
 @dataclass(frozen=True)
@@ -31,13 +35,17 @@ class Start:
     folder: Path
     manifest: Manifest
     weights_only: bool = False
+    is_own: bool = True
+    """False for `checkpoint.initial_load_path`."""
 
     def lacking(self, info: ModelInfo) -> list[str]:
         """The model's tensors that are absent here, or have another form."""
         wanted = declare_tensors(info, None)
         return [name for name in wanted if self.manifest.tensors.get(name) != wanted[name]]
 
-    def check_model(self, outline: ModelInfo, new: Sequence[str] = ()) -> None:
+    def check_model(
+        self, outline: ModelInfo, new: Sequence[str] = (), seq_len: int = 0, advice: str = _RESTORE
+    ) -> None:
         """If only weights are taken, those that match a pattern in `new` may be lacking."""
         stored = {k: v for k, v in self.manifest.tensors.items() if kind_of(k) == "weights"}
         wanted = declare_tensors(outline, None)
@@ -53,22 +61,33 @@ class Start:
         changes = _differences(stored, wanted, show)
         if not (changes or self.weights_only):
             # A setting that only this version knows cannot have been changed by the user.
-            was = {k: v for k, v in self.manifest.model.items() if k not in _NOT_ARCHITECTURE}
+            is_extension = seq_len > self.manifest.config["training"]["seq_len"]
+            free = _NOT_ARCHITECTURE | _ROPE if is_extension else _NOT_ARCHITECTURE
+            was = {k: v for k, v in self.manifest.model.items() if k not in free}
             changes = _differences(was, {key: outline.hf_config.get(key) for key in was}, repr)
+            original = outline.config.rope_parameters.original_max_position_embeddings or 0
+            if is_extension and original > (
+                known := self.manifest.model["max_position_embeddings"]
+            ):
+                logger.warning(
+                    f"The rope's original_max_position_embeddings is {original}, but {self.folder} "
+                    f"has a context of {known}. Set it in model.overrides.rope_scaling."
+                )
         if changes:
             raise CheckpointError(
                 f"{self.folder} holds another model:\n  {listed(changes)}.\n"
-                + (NAME_THE_NEW if self.weights_only else _RESTORE)
+                + (NAME_THE_NEW if self.weights_only else advice)
             )
 
     def check_data(self, record: Mapping[str, Any], allow_change: bool) -> None:
         if self.weights_only or self.manifest.data["fingerprint"] == record["fingerprint"]:
             return
-        changes = listed(_differences(self.manifest.data, record, repr))
+        was = {key: value for key, value in self.manifest.data.items() if key != "phase"}
+        changes = listed(_differences(was, record, repr))
         message = f"The data differs from what {self.folder} was trained on: {changes}."
         if not allow_change:
             raise CheckpointError(
-                f"{message}\nRestore it, or go on at the same position in the new data with "
+                f"{message}\nRestore it, or let each source go on where it stopped with "
                 "--checkpoint.allow_data_change."
             )
         logger.warning("%s", message)
@@ -110,7 +129,7 @@ def find_start(settings: Checkpoint, store: Store, world: World) -> Start | None
             if world.rank == 0:
                 with suppress(OSError):
                     (skipped / DAMAGE_NOTE).write_text(f"{fault}\n")
-        return Start(folder, manifest, weights_only)
+        return Start(folder, manifest, weights_only, is_own=bool(steps))
     if damaged:
         raise CheckpointError(
             f"No whole checkpoint to start from: {listed(damaged.values())}.\n"

@@ -17,6 +17,7 @@ LIVE_KEYS = (
     "objective.z_loss_weight", "checkpoint.interval", "checkpoint.async_mode", "validation.freq",
     "metrics.log_freq", "debug.check_replicas_freq", "profiling.", "comm.train_timeout_seconds",
 )  # fmt: skip
+_COUNTED_AT_START = ("lr_scheduler.warmup_ratio", "lr_scheduler.cooldown_steps")
 
 FIXED_ATTRIBUTES = {
     "model": "Build the model that you want through model.name, and compile with compile.enable.",
@@ -31,7 +32,7 @@ FIXED_ATTRIBUTES = {
 
 def check_config_change(old: Config, new: Config) -> None:
     changed = changed_keys(dataclasses.asdict(old), dataclasses.asdict(new))
-    if fixed := [key for key in changed if not key.startswith(LIVE_KEYS)]:
+    if fixed := [k for k in changed if k in _COUNTED_AT_START or not k.startswith(LIVE_KEYS)]:
         raise ConfigError(
             f"{listed(fixed)} cannot change in a Trainer that is set up. Make a new one."
         )

@@ -1,7 +1,9 @@
 """Rules that span several keys and need neither files nor a world size."""
 
+from itertools import pairwise
+
 from minitrain.config.schema import Config
-from minitrain.errors import ConfigError
+from minitrain.errors import ConfigError, listed
 
 
 def check_across_keys(config: Config) -> None:
@@ -34,3 +36,19 @@ def check_across_keys(config: Config) -> None:
 
     if config.data.sources and config.training.dataset != "builtin":
         raise ConfigError("training.dataset and data.sources are both set. Keep one of them.")
+
+    names = [source.name for source in config.data.sources if source.name]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f'Two of data.sources have name = "{twice[0]}". Give each its own.')
+
+    ramp, full_size = config.training.batch_ramp, config.training.global_batch_size
+    if any(early.until_step >= late.until_step for early, late in pairwise(ramp)):
+        steps = listed(stage.until_step for stage in ramp)
+        raise ConfigError(
+            f"training.batch_ramp has until_step = {steps}. List them in rising order."
+        )
+    if ramp and (largest := max(stage.global_batch_size for stage in ramp)) > full_size:
+        raise ConfigError(
+            f"training.batch_ramp has a batch of {largest}, but training.global_batch_size = "
+            f"{full_size}. Set that to the size that the ramp ends in: {largest} or more."
+        )

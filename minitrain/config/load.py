@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,16 @@ KEYS = {
 }
 # Tables that take any keys, and are merged key by key.
 OPEN_TABLES = tuple(key for key, kind in KEYS.items() if kind == dict[str, Any])
+# Each key, while it is set, stands in place of these others.
+REPLACES = {
+    "lr_scheduler.cooldown_steps": (
+        "training.steps", "training.epochs", "lr_scheduler.warmup_steps",
+        "lr_scheduler.warmup_ratio", "lr_scheduler.decay_ratio", "lr_scheduler.total_steps",
+        "lr_scheduler.cooldown_factor", "checkpoint.initial_load_model_only",
+    ),
+    "training.epochs": ("training.steps",),
+    "lr_scheduler.warmup_ratio": ("lr_scheduler.warmup_steps",),
+}  # fmt: skip
 
 
 def load_config(arguments: Sequence[str] | None = None) -> Config:
@@ -41,7 +52,7 @@ def load_config(arguments: Sequence[str] | None = None) -> Config:
     name = overrides.pop("config", os.environ.get("CONFIG_FILE"))
     settings = dict(_flatten(_read_toml(_find(name)))) if name else {}
     settings.pop("job.config_file", None)
-    return from_settings(settings | overrides)
+    return from_settings(_without_replaced(settings, overrides) | overrides)
 
 
 def from_settings(settings: Mapping[str, Any]) -> Config:
@@ -59,14 +70,26 @@ def from_settings(settings: Mapping[str, Any]) -> Config:
                 table[part] = {}
             table = table[part]
         table[last] = value
-    config = build(Config, tables)
+    config, given = build(Config, tables), dict(_flatten(settings))
+    for key, other in _replaced(given):
+        # False is what a cooldown makes of initial_load_model_only anyway.
+        if (
+            other in given
+            and (value := attrgetter(other)(config)) is not None
+            and value is not False
+        ):
+            raise ConfigError(
+                f"{key} = {given[key]} takes the place of {other} = {json.dumps(value)}, and both "
+                f"are set. Remove {other}, or set {key} to none."
+            )
     check_across_keys(config)
     return config
 
 
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     """A copy of `config` with some values changed."""
-    return from_settings(dict(_flatten(dataclasses.asdict(config))) | dict(settings))
+    now = dict(_flatten(dataclasses.asdict(config)))
+    return from_settings(_without_replaced(now, now | dict(settings)) | dict(settings))
 
 
 def to_toml(config: Config) -> str:
@@ -74,6 +97,9 @@ def to_toml(config: Config) -> str:
     table = dataclasses.asdict(
         config, dict_factory=lambda items: {key: value for key, value in items if value is not None}
     )
+    for _, other in _replaced(dict(_flatten(table))):
+        section, name = other.split(".")
+        table[section].pop(name, None)
     return tomli_w.dumps(_spell_none(table))
 
 
@@ -86,6 +112,17 @@ def changed_keys(was: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tu
     defaults, old, new = (dict(_flatten(json.loads(json.dumps(t, default=str)))) for t in tables)
     pairs = {key: (old.get(key, defaults.get(key)), new.get(key)) for key in {**old, **new}}
     return {key: pair for key, pair in pairs.items() if _set_keys(pair[0]) != _set_keys(pair[1])}
+
+
+def _replaced(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each key of `REPLACES` that is set, with each key that it stands in place of."""
+    used = [key for key in REPLACES if convert(settings.get(key), KEYS[key], key) is not None]
+    return [(key, other) for key in used for other in REPLACES[key]]
+
+
+def _without_replaced(settings: dict[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
+    replaced = {other for _, other in _replaced(by)}
+    return {key: value for key, value in settings.items() if key not in replaced}
 
 
 def _set_keys(value: Any) -> Any:

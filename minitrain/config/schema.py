@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from minitrain.config.values import Bound
 
+MOST_STEPS = 10**15
 Count = Annotated[int, Bound("at least 1", lambda value: value >= 1)]
 Natural = Annotated[int, Bound("at least 0", lambda value: value >= 0)]
 CountOrAuto = Annotated[int, Bound("at least 1, or -1", lambda value: value >= 1 or value == -1)]
@@ -57,6 +58,14 @@ class Model:
 
 
 @dataclass(frozen=True)
+class BatchStage:
+    """One entry of `training.batch_ramp`."""
+
+    until_step: Steps
+    global_batch_size: Count
+
+
+@dataclass(frozen=True)
 class Training:
     dataset: Place = "builtin"
     """`builtin`, a file, folder or glob, or a hub dataset."""
@@ -78,6 +87,10 @@ class Training:
     """How many non-finite steps in a row are skipped before the run stops."""
     freeze: tuple[str, ...] = ()
     """Patterns of parameter names, such as `model.layers.0.*`, that are not trained."""
+    epochs: Annotated[float, Bound("above 0 and at most 1e9", lambda x: 0 < x <= 1e9)] | None = None
+    """In place of `steps`: end with the step that completes this many passes over the data."""
+    batch_ramp: tuple[BatchStage, ...] = ()
+    """Smaller batches to begin with: tables with `until_step` and `global_batch_size`."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +120,7 @@ class Source:
     text_column: str | None = None
     max_tokens: Count | None = None
     token_dtype: Literal["uint16", "uint32"] | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +143,9 @@ class Data:
     """Where tokenised data is kept. Unset: `$XDG_CACHE_HOME/minitrain` or `~/.cache/minitrain`."""
     token_dtype: Literal["uint16", "uint32"] | None = None
     """The type of the ids in a token file that has no header to say so."""
+    join_fragments: bool = True
+    """After a change of `seq_len`, finish the epoch by joining unseen stretches that are shorter
+    than a sequence. Off: leave them out, and begin the next epoch."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +196,15 @@ class LRScheduler:
     """The share of the peak rate that the decay heads for."""
     total_steps: Steps | None = None
     """The length of the schedule. Unset: `training.steps`."""
+    warmup_ratio: Share | None = None
+    """In place of `warmup_steps`: that share of `total_steps`, rounded up."""
+    cooldown_steps: Steps | None = None
+    """In place of `training.steps` and the lengths above: take the whole state of the checkpoint
+    that the run starts from, decay its rate over this many steps, and end."""
+    cooldown_factor: Annotated[float, Bound("above 0, at most 1", lambda x: 0 < x <= 1)] | None = (
+        None
+    )
+    """The share of the peak rate that the decay starts from. `cooldown_steps` fills it in."""
 
 
 @dataclass(frozen=True)
@@ -248,7 +274,7 @@ class Checkpoint:
     initial_load_model_only: bool = True
     """Take only the weights from `initial_load_path`, and start at step 0."""
     allow_data_change: bool = False
-    """Resume although the data differs from the checkpoint's."""
+    """Resume although the data differs from the checkpoint's. Each source goes on where it was."""
     last_save_in_hf: bool = False
     """Write `hf/` after the last step, with or without `enable`."""
     last_save_model_only: bool = False

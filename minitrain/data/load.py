@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from minitrain.batch import count_sequences
 from minitrain.config import Config
 from minitrain.data import version1
 from minitrain.data.cache import open_corpus
@@ -75,20 +76,22 @@ def load_data(
     vocab_size: int,
     global_batch_size: int,
     recorded: dict[str, Any] | None = None,
+    step: int = 0,
+    position: int = 0,
 ) -> TrainingData:
-    """The run's data. `recorded` is the `record` in the checkpoint that the run resumes from."""
+    """The run's data. The last three are from the checkpoint that the run resumes from."""
     version = recorded.get("token_format", 1) if recorded else tokenizer.version
     if recorded and version < tokenizer.version:
         # A run keeps to the rules that it began with, unless it goes on with other data anyway.
         may_change = config.checkpoint.allow_data_change
         with contextlib.suppress(*[DataError] if may_change else []):
             older = tokenizer.of_version(version)
-            data = _load(config, older, vocab_size, global_batch_size, recorded)
+            data = _load(config, older, vocab_size, global_batch_size, recorded, step, position)
             if not may_change or data.record["fingerprint"] == recorded["fingerprint"]:
                 if data.has_chats or older.vocab_size != tokenizer.vocab_size:
                     logger.warning(f"This run goes on as it began, with {version1.FAULTS}")
                 return data
-    return _load(config, tokenizer, vocab_size, global_batch_size, recorded)
+    return _load(config, tokenizer, vocab_size, global_batch_size, recorded, step, position)
 
 
 def _load(
@@ -97,6 +100,8 @@ def _load(
     vocab_size: int,
     global_batch_size: int,
     recorded: dict[str, Any] | None,
+    step: int,
+    position: int,
 ) -> TrainingData:
     sources, separate = locate_all(config, tokenizer.version)
     kinds = {source.kind for source in sources + separate}
@@ -112,25 +117,24 @@ def _load(
         )
     if "tokens" not in kinds and any(source.token_dtype for source in sources):
         logger.warning("data.token_dtype has no effect, since no source is a .bin or .npy file.")
-    if not all(math.isfinite(source.weight) for source in sources):
-        raise DataError("The weights in data.sources must be finite.")
 
     mixture = Mixture([source.weight for source in sources])
-    needed_sequences = mixture.counts(config.training.steps * global_batch_size)
+    steps = config.lr_scheduler.cooldown_steps or config.training.steps
+    ahead = count_sequences(config.training, global_batch_size, step, steps)
     training_share = 1 - Fraction(str(config.validation.fraction))
-    hub_limits: dict[str, int] = {}
+    hub_limits: dict[str, int | None] = dict((recorded or {}).get("hub_limits", {}))
+    hub_keys = _distinct_names([replace(source, given_name=None) for source in sources])
+    cut_streams: dict[str, tuple[str, int]] = {}
     training, validation, openings = [], [], set()
-    for source, name, sequences in zip(sources, _distinct_names(sources), needed_sequences):
+    names = _distinct_names(sources)
+    for source, name, key, sequences in zip(sources, names, hub_keys, mixture.counts(ahead)):
         needed = math.ceil((max(1, sequences) * config.training.seq_len + 1) / training_share)
         if streams := source.kind == "hub" and source.max_tokens is None:
-            hub_limits[name] = (recorded or {}).get("hub_limits", {}).get(name, needed)
-            source = _limit_stream(source, hub_limits[name])
+            limit = hub_limits.setdefault(key, None if config.training.epochs else needed)
+            source = _limit_stream(source, limit) if limit else source
         corpus = _open(config, source, tokenizer)
-        if streams and hub_limits[name] < needed and corpus.manifest["cut_short"]:
-            logger.warning(
-                f"{name}: the run needs {needed:,} tokens but keeps to the checkpoint's "
-                f"{hub_limits[name]:,}, so that the order stays the same. Data will repeat."
-            )
+        if streams and corpus.manifest["cut_short"]:
+            cut_streams[name] = key, (source.max_tokens or 0) + needed
         openings.add(_opening(corpus))
         end = corpus.cut(source.max_tokens)
         split = corpus.cut(int(end * training_share))
@@ -150,8 +154,25 @@ def _load(
 
     tokenised = any(not samples.corpus.manifest.get("ids") for samples in training + validation)
     used = tokenizer if tokenised or tokenizer.name != BYTES else None
-    data = TrainingData(config, used, vocab_size, mixture, training, validation, hub_limits)
+    data = TrainingData(
+        config, used, vocab_size, mixture, training, validation, hub_limits, recorded, position
+    )
     data.record["token_format"] = tokenizer.version
+
+    at_end, epochs = data.progress(position + ahead), config.training.epochs
+    short = dict(stream for name, stream in cut_streams.items() if epochs or at_end[name][1] > 1)
+    is_new = recorded and recorded["fingerprint"] != data.record["fingerprint"]
+    if short and recorded and is_new and config.checkpoint.allow_data_change:
+        # The order changes anyway, so the streams can be read further.
+        further = recorded | {
+            "hub_limits": hub_limits | (dict.fromkeys(short) if epochs else short)
+        }
+        return _load(config, tokenizer, vocab_size, global_batch_size, further, step, position)
+    for key in short:
+        logger.warning(
+            f"{key}: the run needs more than its first {hub_limits[key]:,} tokens, but keeps to "
+            "those, so that the order stays the same. Data will repeat."
+        )
     return data
 
 

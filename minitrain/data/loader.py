@@ -2,12 +2,15 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from minitrain.batch import Batch
+from minitrain.batch import Batch, count_rows
 from minitrain.data.stream import TrainingData
 
 
 class Loader:
-    """An endless iterator of global batches. `position` counts the sequences handed out."""
+    """An endless iterator of global batches. `position` counts the sequences handed out.
+
+    `rows` may change between batches.
+    """
 
     def __init__(self, data: TrainingData, rows: int, position: int = 0) -> None:
         self.data, self.rows, self.position = data, rows, position
@@ -18,7 +21,9 @@ class Loader:
         return self
 
     def __next__(self) -> Batch:
-        batch = self._ahead.result() if self._ahead else self.data.batch(self.position, self.rows)
+        batch = self._ahead.result() if self._ahead else None
+        if batch is None or count_rows(batch) != self.rows:
+            batch = self.data.batch(self.position, self.rows)
         self.position += self.rows
         if self._ahead:
             self._ahead = self._thread.submit(self.data.batch, self.position, self.rows)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import ArrayLike
 
 from minitrain.batch import NO_LABEL, Batch
 from minitrain.data.corpus import Corpus
@@ -13,6 +14,9 @@ from minitrain.errors import DataError
 
 # Start-up reads at most this many blocks of a source, evenly spread, however large it is.
 SCAN_BLOCKS, SCAN_BLOCK = 1 << 10, 1 << 18
+
+Spans = tuple[np.ndarray, np.ndarray]
+"""The begins and the ends of stretches of a corpus."""
 
 
 class TokenSequence(NamedTuple):
@@ -28,12 +32,18 @@ class Samples:
 
     count: int
     masked: bool
+    joined = 0
+    """How many of them, the last ones, are put together from fragments."""
 
     def __init__(self, name: str, corpus: Corpus, begin: int, end: int, seq_len: int) -> None:
         self.name, self.corpus = name, corpus
         self.begin, self.end, self.seq_len = begin, end, seq_len
 
     def sequence(self, index: int) -> TokenSequence:
+        raise NotImplementedError
+
+    def spans(self, chosen: np.ndarray) -> Spans:
+        """The input tokens of the sequences for which `chosen` is true."""
         raise NotImplementedError
 
     def digest(self, vocab_size: int) -> str:
@@ -56,6 +66,10 @@ class TextSamples(Samples):
         end = min(begin + self.seq_len + 1, self.end)
         return TokenSequence(self.corpus.tokens[begin:end], self._starts(begin, end) - begin)
 
+    def spans(self, chosen: np.ndarray) -> Spans:
+        begins = self.begin + np.flatnonzero(chosen) * self.seq_len
+        return begins, begins + self.seq_len
+
     def digest(self, vocab_size: int) -> str:
         digest = xxhash.xxh3_128(str(self.end - self.begin).encode())
         for begin, end in _scanned(self.begin, self.end):
@@ -77,13 +91,17 @@ class ChatSamples(Samples):
 
     masked = True
 
-    def __init__(self, name: str, corpus: Corpus, begin: int, end: int, seq_len: int) -> None:
+    def __init__(
+        self, name: str, corpus: Corpus, begin: int, end: int, seq_len: int, without: ArrayLike = ()
+    ) -> None:
+        """`without` has the first tokens' places of conversations to leave out."""
         super().__init__(name, corpus, begin, end, seq_len)
         first, last = corpus.starts.searchsorted([begin, end])
         starts = corpus.starts[first:last]
         self.all_lengths = np.diff(starts, append=end) if len(starts) else starts
         fits = self.all_lengths <= seq_len + 1
         self.too_long = int((~fits).sum())
+        fits &= ~np.isin(starts, without)
         self._starts, self._lengths = starts[fits], self.all_lengths[fits]
         offsets = np.append(0, self._lengths.cumsum())
         next_sequence = offsets.searchsorted(offsets + seq_len + 1, "right") - 1
@@ -102,6 +120,10 @@ class ChatSamples(Samples):
             np.cumsum(lengths[:-1]),
             np.concatenate([self.corpus.trained[span] for span in spans]),
         )
+
+    def spans(self, chosen: np.ndarray) -> Spans:
+        chats = np.repeat(chosen, np.diff(self._bounds))
+        return self._starts[chats], self._starts[chats] + self._lengths[chats]
 
     def digest(self, vocab_size: int) -> str:
         digest = xxhash.xxh3_128(self._lengths.tobytes())

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,6 +35,7 @@ class Source:
     max_tokens: int | None = None
     weight: float = 1.0
     token_dtype: str | None = None
+    given_name: str | None = None
     kind: Literal["builtin", "files", "tokens", "prepared", "saved", "hub"] = "builtin"
     files: tuple[Path, ...] = ()
 
@@ -46,6 +48,8 @@ class Source:
 
     @property
     def name(self) -> str:
+        if self.given_name:
+            return self.given_name
         if self.kind == "hub":
             return ":".join(filter(None, [self.dataset, self.subset]))
         return self.path.name or self.dataset
@@ -66,6 +70,8 @@ class Source:
 def training_sources(config: Config) -> list[Source]:
     """The sources as configured, not yet located."""
     data = config.data
+    if not all(math.isfinite(entry.weight) for entry in data.sources):
+        raise DataError("The weights in data.sources must be finite.")
     single = Source(
         "training.dataset",
         config.training.dataset,
@@ -79,7 +85,8 @@ def training_sources(config: Config) -> list[Source]:
         replace(
             single,
             key=f"data.sources[{number}].dataset",
-            **{key: value for key, value in vars(entry).items() if value is not None},
+            given_name=entry.name,
+            **{k: value for k, value in vars(entry).items() if value is not None and k != "name"},
         )
         for number, entry in enumerate(data.sources)
     ] or [single]

@@ -1,7 +1,10 @@
 """The run's endless order of training sequences, and its validation sequences."""
 
 import json
+import math
 from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import xxhash
@@ -9,9 +12,11 @@ import xxhash
 from minitrain.batch import Batch
 from minitrain.config import Config
 from minitrain.data import preview
-from minitrain.data.order import Mixture, shuffled
+from minitrain.data.order import Mixture
+from minitrain.data.positions import Cut, Position, SourceOrder, first_phase, next_phase, same_phase
 from minitrain.data.samples import ChatSamples, Samples, stack
 from minitrain.data.tokenizer import Tokenizer
+from minitrain.errors import DataError
 
 
 class TrainingData:
@@ -23,8 +28,11 @@ class TrainingData:
         mixture: Mixture,
         training: list[Samples],
         validation: list[Samples],
-        hub_limits: dict[str, int],
+        hub_limits: dict[str, int | None],
+        recorded: dict[str, Any] | None = None,
+        position: int = 0,
     ) -> None:
+        """The order goes on from `position` in the data of which `recorded` is the record."""
         self.tokenizer = tokenizer
         self._vocab_size, self._seq_len = vocab_size, config.training.seq_len
         self._mixture, self._training, self._validation = mixture, training, validation
@@ -49,15 +57,22 @@ class TrainingData:
         }
         """What a checkpoint keeps. Two runs see the same data if their fingerprints are equal."""
 
+        joins = config.data.join_fragments
+        cuts = [Cut(self._seq_len, s.end, s.count, self._seed, joins) for s in training]
+        if recorded and recorded["fingerprint"] != self.record["fingerprint"]:
+            phase = next_phase(recorded, position, training, cuts, vocab_size)
+        elif recorded and "phase" in recorded:
+            phase = same_phase(recorded, position, training, cuts, vocab_size)
+        else:
+            phase = first_phase(training, cuts)
+        self._orders = list(map(SourceOrder, training, phase.sources))
+        self.phase = replace(phase, sources=[order.start for order in self._orders])
+
     def batch(self, position: int, rows: int) -> Batch:
         """`rows` sequences from `position` on, in the global order."""
-        chosen = []
-        for source, turn in map(self._mixture.locate, range(position, position + rows)):
-            samples = self._training[source]
-            epoch, index = divmod(turn, samples.count)
-            if self._seed is not None:
-                index = shuffled(index, samples.count, f"{self._seed}/{source}/{epoch}")
-            chosen.append((samples, index))
+        first = self._since_origin(position)
+        located = map(self._mixture.locate, range(first, first + rows))
+        chosen = [self._orders[source].sample(turn) for source, turn in located]
         return self._stack(chosen, self._training)
 
     def validation_batches(self, rows: int) -> Iterator[Batch]:
@@ -77,9 +92,28 @@ class TrainingData:
     def progress(self, position: int) -> dict[str, tuple[int, float]]:
         """Each source's tokens, padding included, and epochs in the first `position` sequences."""
         return {
-            samples.name: (taken * self._seq_len, taken / samples.count)
-            for samples, taken in zip(self._training, self._mixture.counts(position))
+            samples.name: (at.tokens, at.used / samples.count)
+            for samples, at in zip(self._training, self._positions(position))
         }
+
+    def epoch(self, position: int) -> float:
+        """An epoch of the run has as many sequences as its sources hold together."""
+        return sum(at.used for at in self._positions(position)) / sum(self.record["samples"])
+
+    def sequences_until(self, epoch: float, position: int) -> int:
+        wanted = math.ceil(Fraction(str(epoch)) * sum(self.record["samples"]))
+        return wanted - sum(at.used for at in self._positions(position))
+
+    def doubts(self, position: int) -> Iterator[str]:
+        """Of a run that ends at `position`."""
+        for order, turns in zip(self._orders, self._mixture.counts(self._since_origin(position))):
+            whole = order.rest.count - order.rest.joined
+            if joined := min(max(order.start.taken + turns - whole, 0), order.rest.joined):
+                yield (
+                    f"{order.samples.name}: its unseen text holds {whole:,} unbroken sequences of "
+                    f"{self._seq_len} tokens, so the next {joined:,} are joined from fragments. "
+                    "For unbroken ones, add data, or allow repeats with --data.no-join_fragments."
+                )
 
     def describe(self) -> list[str]:
         """For the start-up summary: a line for each source, the tokenizer and a sample."""
@@ -97,6 +131,15 @@ class TrainingData:
         shown = max(self._training, key=lambda samples: isinstance(samples, ChatSamples))
         sample = preview.shortened(self._stack([(shown, 0)], [shown]), self.tokenizer)
         return [*lines, f"sample (trained {preview.OPEN}so{preview.CLOSE}): {sample}"]
+
+    def _positions(self, position: int) -> list[Position]:
+        counts = self._mixture.counts(self._since_origin(position))
+        return [start.after(turns) for start, turns in zip(self.phase.sources, counts)]
+
+    def _since_origin(self, position: int) -> int:
+        if position < (origin := self.phase.origin):
+            raise DataError(f"Position {position} is in the data that was replaced at {origin}.")
+        return position - origin
 
     def _stack(self, chosen: list[tuple[Samples, int]], sources: list[Samples]) -> Batch:
         masked = any(samples.masked for samples in sources)

@@ -18,17 +18,18 @@ _DECAYS = {
 
 def lr_factor(schedule: LRScheduler, steps: int, done: int) -> float:
     """The share of the peak rate for the step that follows `done` steps of a run of `steps`."""
+    top = schedule.cooldown_factor or 1.0
     if done < schedule.warmup_steps:
-        return (done + 1) / schedule.warmup_steps
+        return top * (done + 1) / schedule.warmup_steps
     total = schedule.total_steps or steps
     ratio = 1.0 if schedule.decay_ratio is None else schedule.decay_ratio
     length = min(round(total * ratio), total - schedule.warmup_steps)
     if length <= 0 or done < total - length:
-        return 1.0
+        return top
     floor = schedule.min_lr_factor
     # Past the schedule's end the rate stays at its floor or, if that is zero, at its last value.
     progress = (min(done, total if floor else total - 1) - (total - length)) / length
-    return floor + (1 - floor) * _DECAYS[schedule.decay_type](progress)
+    return floor + (top - floor) * _DECAYS[schedule.decay_type](progress)
 
 
 def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:

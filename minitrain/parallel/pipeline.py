@@ -86,8 +86,13 @@ class Pipeline:
         """Run `count` microbatches forward and, unless gradients are off, backward."""
         key = (count, hidden_shape, self.mesh.groups["pp"], training := torch.is_grad_enabled())
         if key not in self._schedules:
-            # A schedule holds a buffer for each microbatch, so drop those of a replaced group.
-            self._schedules = {k: v for k, v in self._schedules.items() if k[2] is key[2]}
+            # A schedule holds a buffer for each microbatch, so drop those of a replaced group,
+            # and that of a batch size which training has left behind.
+            self._schedules = {
+                k: v
+                for k, v in self._schedules.items()
+                if k[2] is key[2] and not (training and k[3])
+            }
             self._schedules[key] = self._schedule(count, hidden_shape)
         for module in self.modules.values():
             module.run = run

@@ -37,7 +37,7 @@ class Metrics:
             self.writers.append(TensorBoard(folder / config.metrics.save_tb_folder, purge_step))
         self.own: dict[str, float] = {}
         """A loop's scalars, which wait for the next `write`."""
-        self.data_seconds = 0.0
+        self.data_seconds = self.epoch = 0.0
         self._began: float | None = None
         self._latest: StepResult | None = None
         self._steps, self._tokens, self._seconds = 0, 0, 0.0
@@ -81,6 +81,7 @@ class Metrics:
             "grad_norm": result.grad_norm,
             "lr": result.lr,
             "n_tokens_seen": progress.tokens_seen,
+            "epoch": self.epoch,
         }
         if result.loads:
             scalars["aux_loss"] = result.balance_loss

@@ -51,7 +51,7 @@ def shard_model(
     info = ModelInfo.of(model, config.training.seq_len)
     require_matches("model.new_parameters", new, info.tensors)
     if start:
-        start.check_model(info, new)
+        start.check_model(info, new, config.training.seq_len)
     elif config.model.from_pretrained:
         pretrained = Pretrained(config.model.from_pretrained, model, new)
     compiled = compiled_components(config, info.n_parameters)
@@ -62,9 +62,10 @@ def shard_model(
 def open_data(
     config: Config, channel: Channel, vocab_size: int, sequences: int, start: Start | None
 ) -> TrainingData:
-    recorded = start.manifest.data if start and not start.weights_only else None
+    resumed = start.manifest if start and not start.weights_only else None
+    done = (resumed.data, resumed.progress.step, resumed.progress.position) if resumed else ()
     with channel.together():
-        data = load_data(config, load_tokenizer(config), vocab_size, sequences, recorded)
+        data = load_data(config, load_tokenizer(config), vocab_size, sequences, *done)
         if start:
             start.check_data(data.record, config.checkpoint.allow_data_change)
     first = channel.from_first(data.record["fingerprint"])

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from minitrain.batch import BatchPlan
-from minitrain.checkpoint import Start
+from minitrain.batch import BatchPlan, count_sequences
+from minitrain.checkpoint import Progress, Start
 from minitrain.config import Config
 from minitrain.data import TrainingData
 from minitrain.models.decoder import Stage
@@ -45,14 +45,20 @@ def announce(
         )
     lines.append(("output", str(Path(config.job.dump_folder).expanduser())))
     logger.info("%s\n", as_table(lines))
-    for doubt in doubts(config, sharded.model.config.max_position_embeddings, plan):
+    done = start.manifest.progress if start and not start.weights_only else Progress()
+    end = done.position + count_sequences(
+        config.training, plan.rows, done.step, config.training.steps
+    )
+    context = sharded.model.config.max_position_embeddings
+    for doubt in (*doubts(config, context, plan), *data.doubts(end)):
         logger.warning("%s", doubt)
 
 
 def doubts(config: Config, context: int, plan: BatchPlan) -> Iterator[str]:
     """Settings that work, but are seldom meant."""
     schedule, training = config.lr_scheduler, config.training
-    if schedule.warmup_steps > (steps := max(schedule.total_steps or 0, training.steps)):
+    steps = max(schedule.total_steps or 0, training.steps)
+    if schedule.warmup_steps > steps and not training.epochs and schedule.warmup_ratio is None:
         yield (
             f"lr_scheduler.warmup_steps = {schedule.warmup_steps} is longer than the run's {steps} "
             f"steps, so the rate reaches only {steps / schedule.warmup_steps:.0%} of optimizer.lr."
@@ -91,6 +97,8 @@ def describe_layout(
             ("stages", f"{config.parallelism.pipeline_parallel_schedule}: {layers} layers")
         )
     lines.append(("batch", f"{plan.describe()}; {config.training.seq_len} tokens each"))
+    for stage in config.training.batch_ramp:
+        lines.append(("", f"{stage.global_batch_size} sequences up to step {stage.until_step}"))
     if config.training.global_batch_size < 0:
         lines.append(("", "training.global_batch_size is unset, so the result depends on the mesh"))
     return lines

@@ -10,7 +10,7 @@ from typing import Any, SupportsFloat
 import torch
 
 from minitrain import rng
-from minitrain.batch import Batch, BatchPlan
+from minitrain.batch import Batch, BatchPlan, count_sequences
 from minitrain.checkpoint import Progress, State
 from minitrain.checkpoint.checkpointer import Checkpointer
 from minitrain.checkpoint.state import Stateful
@@ -30,7 +30,7 @@ from minitrain.runtime.profiling import profiled
 from minitrain.runtime.run_folder import RunFolder
 from minitrain.runtime.signals import on_stop_signal
 from minitrain.runtime.world import World
-from minitrain.training import setup
+from minitrain.training import phases, setup
 from minitrain.training.evaluation import validate
 from minitrain.training.memory import require_memory
 from minitrain.training.metrics import Metrics
@@ -113,7 +113,7 @@ class Trainer:
         """Run up to `training.steps`, or until a signal asks to stop."""
         if self.progress.step >= self.config.training.steps:
             logger.warning(
-                "The run is at step %d already. Raise training.steps to go on, "
+                "The run is at step %d already. Raise training.steps (or epochs) to go on, "
                 "or set checkpoint.load_step to go back.",
                 self.progress.step,
             )
@@ -164,6 +164,8 @@ class Trainer:
     def next_batch(self) -> Batch:
         """The next global batch, whole and the same on every rank."""
         self._metrics.start_clock()
+        done = self.progress.step
+        self._loader.rows = count_sequences(self.config.training, self.plan.rows, done, done + 1)
         with self._watch.phase("data"):
             began, batch = time.perf_counter(), next(self._loader)
         self._metrics.data_seconds += time.perf_counter() - began
@@ -283,6 +285,7 @@ class Trainer:
         self.progress = dataclasses.replace(resumed.progress) if resumed else Progress()
 
         with world.control.together():
+            config = phases.with_cooldown(config, start)
             earlier_size = resumed.config["training"]["global_batch_size"] if resumed else None
             self.plan = BatchPlan.of(config, self.dims.dp, earlier_size)
             objective = build_objective(config.objective)
@@ -292,6 +295,8 @@ class Trainer:
         vocab_size = self.model.config.vocab_size
         self.data = setup.open_data(config, world.control, vocab_size, self.plan.rows, start)
         with world.control.together():
+            config = phases.with_steps(config, self.data, self.plan.rows, self.progress)
+            vars(self)["config"] = config  # not a script's edit, so past the check of those
             setup.fill_model(sharded, world.device, config.training.seed, start)
             self._follow_schedule(optimizer := setup.make_optimizer(sharded, config))
             self._export = Export(self.info, config.checkpoint.export_dtype)
@@ -392,6 +397,7 @@ class Trainer:
     def _write_metrics(self, validation: Mapping[str, float]) -> None:
         self.folder.require_ours()
         sources = self.data.progress(self.progress.position)
+        self._metrics.epoch = self.data.epoch(self.progress.position)
         self._metrics.write(self.progress, self.config.training.steps, sources, validation)
 
     def _set_timeout(self, seconds: float) -> None:

@@ -79,6 +79,7 @@ def log_line(step: int, steps: int, scalars: Scalars, own: Scalars) -> None:
             f"loss {scalars['loss']:7.4f}",
             f"grad norm {scalars['grad_norm']:7.3f}",
             f"lr {scalars['lr']:.2e}",
+            f"epoch {scalars['epoch']:.2f}",
             f"{scalars['tokens_per_s']:>9,.0f} tok/s",
         ]
         if "mfu(%)" in scalars:

@@ -9,6 +9,7 @@ import numpy as np
 
 from minitrain.batch import BatchPlan
 from minitrain.config import Config, with_settings
+from minitrain.config.load import REPLACES
 from minitrain.config.schema import (
     ActivationCheckpoint,
     Checkpoint,
@@ -87,7 +88,9 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
         "objective.mtp_layers": model.mtp_layers or None,
         "job.print_config": False,
         "training.dataset": str(folder / "tokens.npy"),
+        **dict.fromkeys(REPLACES),
         "training.steps": STEPS,
+        "training.batch_ramp": [],
         "training.seq_len": seq_len,
         "training.global_batch_size": sequences,
         "training.local_batch_size": min(plan.local_batch_size, 2),
