@@ -18,6 +18,7 @@ from minitrain.data.corpus import MANIFEST, Corpus
 from minitrain.data.formats import reading
 from minitrain.data.held_out import locate_all
 from minitrain.data.order import Mixture
+from minitrain.data.positions import Phase
 from minitrain.data.samples import ChatSamples, Samples, TextSamples
 from minitrain.data.sources import Source, locate, training_sources, validation_source
 from minitrain.data.stream import TrainingData
@@ -77,9 +78,11 @@ def load_data(
     global_batch_size: int,
     recorded: dict[str, Any] | None = None,
     step: int = 0,
-    position: int = 0,
+    position: int | None = None,
 ) -> TrainingData:
     """The run's data. The last three are from the checkpoint that the run resumes from."""
+    if position is None:
+        position = Phase.read(recorded).origin if recorded else 0
     version = recorded.get("token_format", 1) if recorded else tokenizer.version
     if recorded and version < tokenizer.version:
         # A run keeps to the rules that it began with, unless it goes on with other data anyway.

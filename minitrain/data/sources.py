@@ -35,9 +35,9 @@ class Source:
     max_tokens: int | None = None
     weight: float = 1.0
     token_dtype: str | None = None
-    given_name: str | None = None
     kind: Literal["builtin", "files", "tokens", "prepared", "saved", "hub"] = "builtin"
     files: tuple[Path, ...] = ()
+    given_name: str | None = None
 
     def __str__(self) -> str:
         return f'{self.key} = "{self.dataset}"'
@@ -86,7 +86,7 @@ def training_sources(config: Config) -> list[Source]:
             single,
             key=f"data.sources[{number}].dataset",
             given_name=entry.name,
-            **{k: value for k, value in vars(entry).items() if value is not None and k != "name"},
+            **{k: v for k, v in vars(entry).items() if v is not None and k != "name"},
         )
         for number, entry in enumerate(data.sources)
     ] or [single]
