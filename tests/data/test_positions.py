@@ -5,6 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -180,3 +181,14 @@ def test_a_stream_is_read_further_in_a_new_phase(tmp_path, hub, caplog):  # noqa
     assert bytes(inputs(first, second)).count(b"train") == 30
     assert len(set(bytes(inputs(first, second)).split(b";"))) == 31
     assert "will repeat" not in caplog.text
+
+
+def test_for_epochs_a_stream_is_read_whole_and_stays_so(load, monkeypatch):
+    records = datasets.Dataset.from_dict({"text": ["abcd"] * 30}).to_iterable_dataset()
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: records)
+    data = load("someone/small", seq_len=1, training__steps=2)
+    assert data.record["samples"] == [4]
+    whole = load("someone/small", seq_len=1, rows=0, training__epochs=1)
+    assert whole.record["samples"] == [119]
+    resumed = load("someone/small", seq_len=1, recorded=whole.record, training__steps=2)
+    assert resumed.record == whole.record
