@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,9 +35,9 @@ class Source:
     max_tokens: int | None = None
     weight: float = 1.0
     token_dtype: str | None = None
-    given_name: str | None = None
     kind: Literal["builtin", "files", "tokens", "prepared", "saved", "hub"] = "builtin"
     files: tuple[Path, ...] = ()
+    given_name: str | None = None
 
     def __str__(self) -> str:
         return f'{self.key} = "{self.dataset}"'
@@ -70,6 +71,8 @@ class Source:
 def training_sources(config: Config) -> list[Source]:
     """The sources as configured, not yet located."""
     data = config.data
+    if not all(math.isfinite(entry.weight) for entry in data.sources):
+        raise DataError("The weights in data.sources must be finite.")
     single = Source(
         "training.dataset",
         config.training.dataset,
@@ -84,7 +87,7 @@ def training_sources(config: Config) -> list[Source]:
             single,
             key=f"data.sources[{number}].dataset",
             given_name=entry.name,
-            **{k: value for k, value in vars(entry).items() if value is not None and k != "name"},
+            **{k: v for k, v in vars(entry).items() if v is not None and k != "name"},
         )
         for number, entry in enumerate(data.sources)
     ] or [single]

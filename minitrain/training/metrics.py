@@ -39,7 +39,7 @@ class Metrics:
             self.writers.append(WandB(config, folder, run.run_id))
         self.own: dict[str, float] = {}
         """A loop's scalars, which wait for the next `write`."""
-        self.data_seconds = 0.0
+        self.data_seconds = self.epoch = 0.0
         self._began: float | None = None
         self._latest: StepResult | None = None
         self._steps, self._tokens, self._seconds = 0, 0, 0.0
@@ -88,6 +88,7 @@ class Metrics:
             "grad_norm": result.grad_norm,
             "lr": result.lr,
             "n_tokens_seen": progress.tokens_seen,
+            "epoch": self.epoch,
         }
         if result.loads:
             scalars["aux_loss"] = result.balance_loss
