@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -134,8 +135,10 @@ class Pretrained:
             if name not in self.lacking:
                 faults += self._faults(model, name, tensor)
         advice = f" {NAME_THE_NEW}" if faults else ""
-        extra = (name for name in self.stored if name not in wanted)
-        faults += [f"{name} has no place" for name in extra if not self._is_spare(name)]
+        extra = [name for name in self.stored if name not in wanted and not self._is_spare(name)]
+        faults += [f"{name} has no place" for name in extra]
+        if HEAD in extra:
+            advice += " To keep that head, set model.overrides.tie_word_embeddings = false."
         if faults:
             raise ConfigError(f"{self.folder} does not fit the model: {listed(faults)}.{advice}")
 
@@ -158,10 +161,8 @@ class Pretrained:
             return True
         if name == HEAD and EMBEDDING in self.stored:  # some files repeat a tied weight
             head, embedding = self.stored[HEAD], self.stored[EMBEDDING]
-            ids = head.get_shape()[0]
-            starts = range(0, ids, max(ids // 16, 1))
-            spans = [(slice(i, min(i + 8, ids)), slice(None)) for i in starts]
-            return all(torch.equal(head[span], embedding[span]) for span in spans)
+            is_alike = head.get_shape() == embedding.get_shape()
+            return is_alike and all(map(torch.equal, _in_chunks(head), _in_chunks(embedding)))
         return name.startswith("model.layers.") and name.endswith(".inv_freq")
 
 
@@ -180,6 +181,12 @@ def _other_part(name: str, table: dict[str, Any], model: Decoder) -> tuple[str, 
     return "the layers past num_hidden_layers", layer[0]
 
 
+def _in_chunks(stored: Any) -> Iterator[Tensor]:
+    """A stored [V, D], a few ids at a time."""
+    ids = stored.get_shape()[0]
+    return (stored[i : min(i + 1024, ids), :] for i in range(0, ids, 1024))
+
+
 class _Grown:
     """A stored [V, D] with more ids. Each new one starts as the mean of the old, so that its logit
     is never the largest: random weights would take much of a pretrained model's probability."""
@@ -194,7 +201,10 @@ class _Grown:
         (ids, *rest), old = part, self._stored.get_shape()[0]
         kept = self._stored[min(ids.start, old - 1) : min(ids.stop, old)][: max(old - ids.start, 0)]
         if new := ids.stop - ids.start - len(kept):
-            chunks = (self._stored[i : min(i + 1024, old)] for i in range(0, old, 1024))
-            mean = torch.stack([chunk.double().sum(0) for chunk in chunks]).sum(0) / old
-            kept = torch.cat([kept.float(), mean.float().expand(new, -1)])
+            kept = torch.cat([kept.float(), self._mean.expand(new, -1)])
         return kept[(slice(None), *rest)]
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        sums = [chunk.double().sum(0) for chunk in _in_chunks(self._stored)]
+        return (torch.stack(sums).sum(0) / self._stored.get_shape()[0]).float()

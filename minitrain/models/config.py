@@ -60,6 +60,7 @@ class DecoderConfig:
         "attn_logit_softcapping": (),
         "final_logit_softcapping": (),
         "is_causal": (True,),
+        "per_layer_config": ({},),
     }
     """Options of config.json that are implemented for these values only, unless made a field."""
     UNREAD: ClassVar[tuple[str, ...]] = ()

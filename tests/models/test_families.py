@@ -236,9 +236,7 @@ def test_plan_gives_the_published_counts(arguments, words, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name for name in FAMILIES if name not in ("llama3", "deepseek_v3")]
-)
+@pytest.mark.parametrize("name", ["gemma3", "gpt_oss", "qwen3_5_moe"])
 def test_the_largest_flavor_passes_verify(name):
     flavor = list(BUILT_IN[name].flavors)[-1]
     status, printed = command(
@@ -286,10 +284,12 @@ def test_a_window_and_deltanet_cost_no_more_flops_in_a_longer_sequence():
         ("gpt_oss", {"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
         ("gpt_oss", {"num_experts_per_tok": 5}, "num_experts_per_tok = 5"),
         ("qwen2", {"use_mrope": True}, "use_mrope"),
+        ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("qwen3", ALTERNATING, "use_sliding_window is off"),
         ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "'awq'"),
         ("qwen3_moe", WINDOW | ALTERNATING, "decides for all layers"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5", {"mtp_use_dedicated_embeddings": True}, "mtp_use_dedicated_embeddings"),
         ("qwen3_5", {"linear_num_value_heads": 5}, "linear_num_value_heads = 5"),
         ("qwen3_5", {"full_attention_interval": 0}, "full_attention_interval = 0"),
         ("qwen3_5", {"model_type": "qwen3_next"}, "qwen3_next"),

@@ -59,6 +59,20 @@ def test_a_tied_weight_under_either_name(stored_as, stays_tied, tmp_path):
     assert_close(model(IDS).value, net(IDS).logits, atol=2e-5, rtol=0)
 
 
+def test_a_tied_weight_may_be_stored_twice_only_if_every_id_agrees(tmp_path):
+    table = LLAMA | {"tie_word_embeddings": True, "vocab_size": 2500}
+    head = reference.save_random_model(tmp_path, table).lm_head.weight.detach()
+    tensors = load_file(tmp_path / SINGLE_FILE) | {"lm_head.weight": head}
+    save_file(tensors, tmp_path / SINGLE_FILE)
+    assert torch.equal(load(tmp_path, vocab_size=4000).lm_head.weight[:2500], head)
+    head[-1] += 1  # as if an added token had been trained apart
+    save_file(tensors, tmp_path / SINGLE_FILE)
+    with pytest.raises(ConfigError, match="tie_word_embeddings = false"):
+        load(tmp_path)
+    assert torch.equal(load(tmp_path, tie_word_embeddings=False).lm_head.weight, head)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_grown_vocabulary_keeps_the_old_ids_on_any_mesh(tied, tmp_path):
     net = reference.save_random_model(tmp_path / "in", LLAMA | {"tie_word_embeddings": tied})

@@ -6,15 +6,19 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers.modeling_layers import MtpModel
 
 from minitrain.cli import export
 from minitrain.config import from_settings
+from minitrain.config.schema import Model, Objective
 from minitrain.hf.load import SINGLE_FILE, Pretrained
 from minitrain.models import build_model
 from minitrain.models.choose import BUILT_IN
+from minitrain.models.decoder import count_parameters
+from minitrain.models.info import hf_config
 from minitrain.models.init import allocate
 from tests import reference
 from tests.harness import (
@@ -98,6 +102,15 @@ def assert_same_logits(tmp_path, layers):
         assert_close(found[:, : logits.shape[1]], logits, atol=3e-5, rtol=0)
 
 
+def test_deepseeks_layer_has_experts_even_if_the_model_is_cut_to_its_dense_layers():
+    settings = Model("deepseek_v3", overrides={"num_hidden_layers": 2, "first_k_dense_replace": 3})
+    model = build_model(settings, Objective(mtp_weight=0.3))
+    table = transformers.AutoConfig.for_model(**hf_config(model))
+    with torch.device("meta"):
+        theirs = MtpModel(transformers.AutoModelForCausalLM.from_config(table), 1)
+    assert count_parameters(model.model.layers["2"]) == count_parameters(theirs.layers[0].mtp_block)
+
+
 def two_documents(_trainer, batch):
     batch["input_ids"], batch["labels"] = IDS[:, :-1], IDS[:, 1:]
     batch["positions"] = torch.cat([torch.arange(9), torch.arange(7)]).expand(6, -1)
@@ -173,6 +186,7 @@ def test_every_family_takes_it(tmp_path):
         assert_same(trace, expected[name])
 
 
+@pytest.mark.slow
 def test_the_layers_may_come_and_go_with_a_checkpoints_weights(tmp_path):
     def branch(run, source):
         path = str(tmp_path / source / "checkpoint/step-3")

@@ -137,6 +137,7 @@ def test_masked_documents_attend_as_if_alone(value_size):
 
 
 @torch.no_grad()  # on a CPU the kernel has no backward
+@pytest.mark.slow
 def test_the_block_sparse_mask_and_kernel_are_the_dense_ones():
     torch.manual_seed(0)
     documents, attend = (torch.arange(600).view(2, 300) // 130).int(), CausalAttention(0.3)

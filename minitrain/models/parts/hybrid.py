@@ -65,12 +65,9 @@ class HybridConfig(LayerTypesConfig):
         "attn_output_gate": (True,),
         "output_gate_type": ("silu", "swish"),
         "mlp_only_layers": ([],),
+        "mtp_use_dedicated_embeddings": (False,),
     }
-    UNREAD: ClassVar[tuple[str, ...]] = (
-        "mamba_ssm_dtype",
-        "mtp_num_hidden_layers",
-        "mtp_use_dedicated_embeddings",
-    )
+    UNREAD: ClassVar[tuple[str, ...]] = ("mamba_ssm_dtype", "mtp_num_hidden_layers")
 
     @property
     def mtp_template(self) -> int:
