@@ -21,6 +21,7 @@ from minitrain.models.decoder import count_parameters
 from minitrain.models.info import hf_config
 from minitrain.models.init import allocate
 from tests import reference
+from tests.families import FAMILIES
 from tests.harness import (
     DEEPSEEK,
     assert_same,
@@ -36,22 +37,13 @@ from tests.harness import (
 )
 
 IDS = torch.randint(97, (6, 17), generator=torch.Generator().manual_seed(0))
-QWEN = reference.SIZES | {
-    "model_type": "qwen3_5_text", "num_key_value_heads": 2, "head_dim": 16,
-    "linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8, "tie_word_embeddings": False,
-    "rope_parameters": {
-        "rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5,
-        "mrope_section": [2, 1, 1],
-    },
-}  # fmt: skip
 WEIGHT = {"objective.mtp_weight": 0.3}
 
 
 def with_mtp(folder, layers=1):
     """The model and its multi-token layers, as transformers reads them from the files."""
     net = reference.load(folder)
-    if net.config.model_type == "deepseek_v3":  # it looks only at layer 61
+    if not net.config.model_type.startswith("qwen3_5"):  # it knows only of DeepSeek's layer 61
         net._keys_to_ignore_on_load_unexpected = [
             rf"model\.layers\.{4 + n}.*" for n in range(layers)
         ]
@@ -82,8 +74,16 @@ def exported(tmp_path, table, layers):
 
 
 def test_qwens_layer_is_exported_and_read_under_its_own_names(tmp_path):
-    assert "mtp.fc.weight" in exported(tmp_path, QWEN, 1)
+    assert "mtp.fc.weight" in exported(tmp_path, FAMILIES["qwen3_5"], 1)
     assert json.loads((tmp_path / "start/config.json").read_text())["mtp_num_hidden_layers"] == 1
+    assert_same_logits(tmp_path, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n in FAMILIES if n not in ("qwen3_5", "deepseek_v3")])
+def test_transformers_reads_the_layer_of_any_family(name, tmp_path):
+    # MtpModel drops the window of a config that has no layer_types.
+    exported(tmp_path, FAMILIES[name] | ({"sliding_window": None} if name == "mistral" else {}), 1)
     assert_same_logits(tmp_path, 1)
 
 

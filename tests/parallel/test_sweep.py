@@ -58,7 +58,7 @@ def draw(seed):
             break
     tp, cp, dp = degrees["tp"], degrees["cp"], degrees["replicate"] * degrees["shard"]
 
-    kv_heads = tp * pick([1, 2])
+    kv_heads = pick([1, 2, tp, 2 * tp])  # TP need not divide them
     heads = math.lcm(kv_heads, tp * cp) * pick([1, 2])
     shape = {
         "vocab_size": rng.randint(61, 130),
@@ -66,6 +66,7 @@ def draw(seed):
         "intermediate_size": rng.randint(20, 70),
         "num_hidden_layers": rng.randint(degrees["pp"] + 1, 4),
         "num_attention_heads": heads,
+        "tie_word_embeddings": pick([False, True]),
     }
     shape |= own_sizes(family, rng, tp * cp)
     if family in EXPERT_KEYS:
@@ -74,8 +75,7 @@ def draw(seed):
         degrees |= {"ep": ep, "etp": pick([n for n in (1, 2, 3) if pool // ep % n == 0])}
         shape[EXPERT_KEYS[family]] = math.lcm(ep, pick([4, 6]))
     if not family.startswith("deepseek"):
-        tied = degrees["pp"] == 1 and pick([False, True])
-        shape |= {"num_key_value_heads": kv_heads, "tie_word_embeddings": tied}
+        shape["num_key_value_heads"] = kv_heads
 
     interleaves = shape["num_hidden_layers"] == 4 and pick([False, True])
     maths = sizes(**shape) | {
@@ -86,6 +86,9 @@ def draw(seed):
         "training.seed": seed,
         "training.steps": 2,
     }
+    if pick([False, True]):
+        depth = 1 if family.startswith("qwen3_5") else pick([1, 2])
+        maths |= {"objective.mtp_weight": 0.3, "objective.mtp_layers": depth}
     way = layout(**degrees) | {
         "training.local_batch_size": rng.randint(1, 3),
         "activation_checkpoint.mode": pick(["none", "selective", "full"]),
@@ -97,7 +100,21 @@ def draw(seed):
 
 
 CASES = int(os.environ.get("SWEEP_CASES", len(FIRST)))
-SLOW = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(CASES, len(FAMILIES))]
+SEEDS = [*range(len(FAMILIES)), 35]  # with the slow tier; the last one has ETP
+SLOW = [pytest.param(seed, marks=pytest.mark.slow) for seed in SEEDS if seed >= CASES]
+
+
+def test_the_two_tiers_draw_every_axis_and_every_kind_of_copied_weight():
+    drawn = [maths | way for _, maths, way, _ in map(draw, SEEDS)]
+
+    def some(holds, key):
+        return any(holds(settings) and settings.get(key, 1) > 1 for settings in drawn)
+
+    (tp,), (pp,), (kv_heads,) = layout(tp=2), layout(pp=2), sizes(num_key_value_heads=1)
+    assert all(some(bool, key) for key in layout(replicate=2, shard=2, cp=2, ep=2, etp=2))
+    assert some(lambda settings: settings["model.overrides.tie_word_embeddings"], pp)
+    assert some(lambda settings: settings.get(kv_heads, math.inf) < settings[tp], tp)
+    assert all(some(lambda settings: "objective.mtp_weight" in settings, key) for key in (tp, pp))
 
 
 @pytest.mark.parametrize("seed", [*range(CASES), *SLOW])
