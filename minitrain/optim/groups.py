@@ -38,7 +38,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
 
 def assign_groups(model: nn.Module, settings: Optimizer) -> dict[str, Assignment]:
     """Each parameter's group and optimizer. `model` is the whole model."""
-    aliases: dict[Tensor, list[str]] = {}
+    aliases: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
     patterns, hidden = [group.match for group in settings.groups], hidden_matrices(model)
@@ -176,7 +176,8 @@ class Combined(torch.optim.Optimizer):
     """Several optimizers, each with its own parameters, used as one."""
 
     def __init__(self, parts: Sequence[torch.optim.Optimizer]) -> None:
-        self.__setstate__({"parts": parts, "defaults": {}})  # which also sets up hooks
+        self.parts = parts
+        self.__setstate__({"defaults": {}})  # which also sets up hooks
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
