@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,8 +22,8 @@ NO_LABEL = -100
 def split_dict(batch: Mapping[str, Any], n: int) -> list[Batch]:
     """Exactly `n` parts that hold every row once and in order: 6 rows in 4 parts are 2, 2, 1, 1.
 
-    Tensors are cut along their first dimension, and lists with one item per row at the same
-    places. Every part gets the other values as they are.
+    Tensors are cut along their first dimension, and lists and arrays with one item per row at the
+    same places. Every part gets the other values as they are.
     """
     rows = count_rows(batch)
     if not 1 <= n <= rows:
@@ -35,6 +36,8 @@ def _sequences(batch: Mapping[str, Any], span: slice) -> Batch:
     count = count_rows(batch)
 
     def is_per_sequence(value: Any) -> bool:
+        if isinstance(value, np.ndarray):
+            return value.shape[:1] == (count,)
         return _is_rows(value) or (isinstance(value, list) and len(value) == count)
 
     return {key: value[span] if is_per_sequence(value) else value for key, value in batch.items()}

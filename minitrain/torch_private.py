@@ -14,6 +14,7 @@ import torch.distributed._functional_collectives as functional
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -151,6 +152,15 @@ class AllocationLog(TorchDispatchMode):
 
     def bytes_alive(self) -> int:
         return sum(storage.nbytes() for storage in self._storages)
+
+
+class WholeScalars(TorchDispatchMode):
+    """Sums a partial DTensor before Python reads it, by `item`, `float` or as an argument."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], DTensor):
+            return args[0].full_tensor().item()
+        return op(*args, **kwargs or {})
 
 
 def _storages(values: Any) -> set:

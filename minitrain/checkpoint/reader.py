@@ -9,7 +9,7 @@ from minitrain.data import Tokenizer
 from minitrain.errors import CheckpointError, listed
 from minitrain.hf.config import mtp_layers_in
 from minitrain.models import Decoder
-from minitrain.models.choose import spec_for_type
+from minitrain.models.choose import BUILT_IN, spec_for_type
 
 
 def find_checkpoint(path: Path) -> Path | None:
@@ -35,7 +35,9 @@ class Reader:
         name = name or self.manifest.config["model"]["name"]
         table, source = self.manifest.model, str(self.folder)
         spec = spec_for_type(name, table["model_type"], source)
-        return Decoder(spec, spec.config_class.from_hf(table, source), mtp_layers_in(table))
+        model = Decoder(spec, spec.config_class.from_hf(table, source), mtp_layers_in(table))
+        model.custom_name = None if name in BUILT_IN else name
+        return model
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self.folder / TOKENIZER_FOLDER

@@ -12,7 +12,7 @@ from minitrain.checkpoint.state import declare_tensors, kind_of, show
 from minitrain.checkpoint.store import DAMAGE_NOTE, Store, is_checkpoint
 from minitrain.config.schema import Checkpoint
 from minitrain.errors import CheckpointError, listed
-from minitrain.hf.config import mtp_layers_in
+from minitrain.hf.config import CUSTOM_NAME, mtp_layers_in
 from minitrain.models.info import ModelInfo
 from minitrain.patterns import NAME_THE_NEW, matches
 from minitrain.runtime.world import World
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _NOT_ARCHITECTURE = {
     "max_position_embeddings", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id",
     "rope_theta", "rope_scaling",  # the old spelling of rope_parameters
+    CUSTOM_NAME,
 }  # fmt: skip
 _ROPE = {"rope_parameters", "rope_local_base_freq"}
 _RESTORE = (

@@ -9,6 +9,7 @@ from torch import nn
 from minitrain.config import Config
 from minitrain.config.load import changed_keys
 from minitrain.errors import ConfigError, listed
+from minitrain.models import Decoder
 from minitrain.optim.groups import owners_of
 
 # The keys that are read anew in every step.
@@ -42,9 +43,12 @@ def check_config_change(old: Config, new: Config) -> None:
 class ModelAsBuilt:
     """The parameters that were sharded, and the modules that were wrapped."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Decoder) -> None:
         self._model, self._parameters = model, dict(model.named_parameters())
         self._wrapped = {name: m for name, m in model.named_modules() if "forward" in vars(m)}
+        # A block's own wrappers only recompute or compile.
+        blocks = {block for _, block in model.blocks()}
+        self._forwards = {k: m.forward for k, m in self._wrapped.items() if m not in blocks}
 
     def find_edit(self, optimizer: torch.optim.Optimizer) -> ConfigError | None:
         now = dict(self._model.named_parameters())
@@ -59,12 +63,20 @@ class ModelAsBuilt:
                 "reduced, trained or saved. Build it in the block of a ModelSpec, and to start "
                 "from pretrained weights, name its parameters in model.new_parameters."
             )
+        for name, forward in self._forwards.items():
+            if self._wrapped[name].forward is not forward:
+                return ConfigError(
+                    f"The forward of {name} was replaced after start-up, and with it what the "
+                    "mesh had wrapped around it. Use a hook, or a subclass in a ModelSpec."
+                )
         return find_mismatch(now.items(), optimizer)
 
 
 def find_mismatch(
     named: Iterable[tuple[str, nn.Parameter]], optimizer: torch.optim.Optimizer
 ) -> ConfigError | None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return ConfigError(f"The optimizer is {optimizer!r}, not an instance of an Optimizer.")
     names, optimized = {parameter: name for name, parameter in named}, owners_of(optimizer)
     if strangers := [parameter for parameter in optimized if parameter not in names]:
         return ConfigError(

@@ -4,24 +4,21 @@ CP, document masks and the decoding cache reach only mixers, so such a block wou
 else in silence. A small copy of the model shows it, whatever operations the block uses.
 """
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from minitrain.checks.probe import Probe, first_difference, is_close
+from minitrain.checks.probe import ALL, Probe, first_difference, tried
 from minitrain.errors import ConfigError
-from minitrain.models import Decoder, Role
+from minitrain.models import Decoder
 from minitrain.nn import TokenMixer
 from minitrain.nn.context import SequenceCut
 from minitrain.nn.mixer import mixers_of
 
-logger = logging.getLogger(__name__)
-
-ALL, EARLY, LATE = slice(None), slice(0, 5), slice(5, None)
+EARLY, LATE = slice(0, 5), slice(5, None)
 USE_THE_SEAM = (
     "Attend through minitrain.nn.CausalAttention, or put the convolution or recurrence in a "
     "minitrain.nn.TokenMixer, and take positions from context.positions."
@@ -29,27 +26,30 @@ USE_THE_SEAM = (
 
 
 def check_sequence_cut(model: Decoder, cp: int, tp: int) -> None:
-    if cp > 1 and (part := _tried(model, _outside_mixers, "context parallelism")):
+    if cp > 1 and (part := tried(model, _outside_mixers, "context parallelism")):
         raise ConfigError(
             f"parallelism.context_parallel_degree = {cp} gives {part} a slice of each sequence, "
             f"but it mixes tokens or counts positions by itself. {USE_THE_SEAM}"
         )
-    if tp > 1 and (part := _tried(model, _outside_regions, "tensor parallelism")):
+    if tp > 1 and (part := tried(model, _outside_regions, "tensor parallelism")):
         raise ConfigError(
             f"parallelism.tensor_parallel_degree = {tp} gives {part} a slice of each sequence, but "
             "it mixes tokens or counts positions outside the modules that have a ROW layer. Move "
             "that into the module that holds its CausalAttention or other TokenMixer."
         )
-    if tp > 1 and (region := _tried(model, _not_a_sum, "tensor parallelism")):
+
+
+def check_batch_cut(model: Decoder) -> None:
+    if part := tried(model, _across_sequences, "a batch in several parts"):
         raise ConfigError(
-            f"Under parallelism.tensor_parallel_degree = {tp}, the ranks' outputs of {region} are "
-            "summed, but it goes on to change what its ROW layer gives, as a norm or a residual "
-            "would. Do that in the module around it."
+            f"In {part}, a sequence's result depends on the others in its microbatch, so it would "
+            "change with the layout. Take statistics within a sequence, or run on one rank with "
+            "a training.local_batch_size that holds the global batch."
         )
 
 
 def check_document_masks(model: Decoder) -> None:
-    if part := _tried(model, _across_documents, "document masks"):
+    if part := tried(model, _across_documents, "document masks"):
         raise ConfigError(
             f"Where documents are packed, a token in {part} sees the document before "
             "its own. Pass context.mask to minitrain.nn.CausalAttention, or use context.documents."
@@ -57,28 +57,12 @@ def check_document_masks(model: Decoder) -> None:
 
 
 def check_causality(model: Decoder) -> None:
-    if part := _tried(model, _from_the_future, "causal training"):
+    if part := tried(model, _from_the_future, "causal training"):
         raise ConfigError(f"In {part}, a token sees later ones, and so its own label.")
 
 
 def can_decode_with_a_cache(model: Decoder) -> bool:
-    return _tried(model, _outside_mixers, "cached decoding") == ""
-
-
-def _tried(model: Decoder, find: Callable[[Probe], str | None], feature: str) -> str | None:
-    """The name that `find` gives, "" if it finds nothing, and None if it could not look."""
-    try:
-        return find(Probe(model)) or ""
-    except ConfigError:
-        raise
-    except Exception as error:  # a block is a program, and can raise anything
-        logger.warning(
-            "A small copy of the model failed (%r), so it is not known whether %s suits it. "
-            "Run minitrain verify.",
-            error,
-            feature,
-        )
-        return None
+    return tried(model, _outside_mixers, "cached decoding") == ""
 
 
 def _outside_mixers(probe: Probe) -> str | None:
@@ -121,29 +105,14 @@ def _not_per_token(probe: Probe) -> str | None:
     return first_difference(whole, joined, ALL)
 
 
-def _not_a_sum(probe: Probe) -> str | None:
-    """A region's output must be linear in those of its ROW layers."""
-    spec, factor, seen = probe.model.spec, [1.0], dict[str, list[Tensor]]()
-
-    def run_scaled(name: str, forward: Callable, *args: Any, **kwargs: Any) -> Tensor:
-        for value in (-2.0, 1.0):
-            factor[0] = value
-            with torch.random.fork_rng([]):
-                seen.setdefault(name, []).append(forward(*args, **kwargs))
-        return seen[name][-1]
-
-    def scale(_layer: nn.Module, _args: Any, output: Tensor) -> Tensor:
-        return output * factor[0]
-
-    for number, block in probe.model.blocks():
-        for path, layer in block.named_modules():
-            if spec.tp_roles.get(path) is Role.ROW:
-                layer.register_forward_hook(scale, prepend=True)
-        for path, region in spec.tp_regions(block).items():
-            name = f"model.layers.{number}.{path}"
-            region.forward = partial(run_scaled, name, region.forward)  # type: ignore[method-assign]
-    probe.outputs(probe.ids)
-    return next((name for name, runs in seen.items() if not is_close(runs[0], -2 * runs[1])), None)
+def _across_sequences(probe: Probe) -> str | None:
+    probe.model.train()  # as a batch norm would show it
+    first_changed = torch.stack([probe.changed(ALL)[0], probe.ids[1]])
+    one, other = (
+        {name: output[1:] for name, output in probe.outputs(ids).items()}
+        for ids in (probe.ids, first_changed)
+    )
+    return first_difference(one, other, ALL)
 
 
 def _from_the_future(probe: Probe) -> str | None:

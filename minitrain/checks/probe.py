@@ -1,17 +1,22 @@
 """A small stand-in for a model, with real values, on which to try what its blocks do."""
 
 import dataclasses
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from minitrain import rng
+from minitrain.errors import ConfigError
 from minitrain.models import Decoder
 from minitrain.models.decoder import Stage, count_parameters
 from minitrain.models.init import allocate
 
-CPU = torch.device("cpu")
+logger = logging.getLogger(__name__)
+
+CPU, ALL = torch.device("cpu"), slice(None)
 MOST_PARAMETERS = 5_000_000
 
 
@@ -38,7 +43,7 @@ def distinct_blocks(model: Decoder) -> dict[int, nn.Module]:
 
 
 def _is_setting(value: Any) -> bool:
-    return isinstance(value, bool | int | str)
+    return isinstance(value, bool | int | float | str)
 
 
 @torch.no_grad()
@@ -74,7 +79,7 @@ class Probe:
 
     @torch.no_grad()
     def outputs(self, ids: Tensor, seed: int = 0, **inputs: Any) -> dict[str, Tensor]:
-        """What the embedding and each block give, by their names."""
+        """What the embedding, each block and the final norm give, by their names."""
         found: dict[str, Tensor] = {}
         names = ["model.embed_tokens", *(f"model.layers.{number}" for number in self.stage.layers)]
 
@@ -88,10 +93,27 @@ class Probe:
             for name in names
         ]
         with rng.seeding_torch(CPU, seed):
-            self.model(ids, stage=self.stage, batch=AnyKeys(ids), **inputs)
+            hidden = self.model(ids, stage=self.stage, batch=AnyKeys(ids), **inputs).value
+            found["model.norm"] = self.model.model.norm(hidden)
         for hook in hooks:
             hook.remove()
         return found
+
+
+def tried(model: Decoder, find: Callable[[Probe], str | None], feature: str) -> str | None:
+    """The name that `find` gives, "" if it finds nothing, and None if it could not look."""
+    try:
+        return find(Probe(model)) or ""
+    except ConfigError:
+        raise
+    except Exception as error:  # a block is a program, and can raise anything
+        logger.warning(
+            "A small copy of the model failed (%r), so it is not known whether %s suits it. "
+            "Run minitrain verify.",
+            error,
+            feature,
+        )
+        return None
 
 
 def first_difference(one: dict[str, Tensor], other: dict[str, Tensor], tokens: slice) -> str | None:

@@ -54,7 +54,7 @@ class Model:
     hf_assets_path: Place | None = None
     """A folder or hub id with `tokenizer.json`. With no tokenizer, text is read as bytes."""
     new_parameters: tuple[str, ...] = ()
-    """Patterns of names that the pretrained weights may lack. These start from the seed."""
+    """Patterns of names that the pretrained weights may lack. If so, they start from the seed."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@ from typing import Any
 
 from minitrain.errors import ConfigError
 
+CUSTOM_NAME = "minitrain_model_name"
+"""The key under which an export notes a spec that is not built in."""
+
 # A wrapper that has these decides for its text model.
 _FROM_THE_WRAPPER = (
     "tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id",

@@ -1,11 +1,13 @@
 """From the `[model]` section to a model on the meta device."""
 
-from torch import nn
+import logging
+
+from torch import Tensor, nn
 
 from minitrain.config.schema import Model, Objective
 from minitrain.errors import ConfigError, listed
 from minitrain.hf import hub
-from minitrain.hf.config import mtp_layers_in, text_config
+from minitrain.hf.config import CUSTOM_NAME, mtp_layers_in, text_config
 from minitrain.models import (
     deepseek_v2,
     deepseek_v3,
@@ -23,6 +25,8 @@ from minitrain.models.decoder import Decoder
 from minitrain.models.spec import ModelSpec
 from minitrain.nn import OutputHead, Router
 from minitrain.plugins import import_named
+
+logger = logging.getLogger(__name__)
 
 BUILT_IN = {
     "llama3": llama3.SPEC,
@@ -70,6 +74,15 @@ def build_model(settings: Model, objective: Objective | None = None) -> Decoder:
                 "prediction. Set objective.mtp_layers = 1."
             )
     model = Decoder(spec, config, mtp_layers)
+    model.custom_name = None if settings.name in BUILT_IN else settings.name
+    if not model.custom_name and (trained_as := table.get(CUSTOM_NAME)):
+        logger.warning(
+            '%s was trained with model.name = "%s", but is loaded as the built-in %s. If their '
+            "blocks differ, give that name again.",
+            settings.from_pretrained,
+            trained_as,
+            spec.hf_model_type,
+        )
     _check_parts(model)
     return model
 
@@ -88,6 +101,12 @@ def _check_parts(model: Decoder) -> None:
                 f"{name} has get_extra_state(), which checkpoints do not hold. Keep that state in "
                 "a buffer, or give it to Trainer.add_state()."
             )
+        for key, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta and not value.requires_grad:
+                logger.warning(
+                    f"{name}.{key} is a plain tensor, which has no values since the model is built "
+                    "on the meta device. Register it as a buffer, and fill it in reset_buffers()."
+                )
     for name, parameter in model.named_parameters():
         if parameter.ndim == 0:
             raise ConfigError(f"{name} has no dimension for FSDP2 to cut. Give it the shape [1].")

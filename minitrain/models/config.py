@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from minitrain.config.values import build, convert, key_types
 from minitrain.errors import ConfigError, listed
+from minitrain.hf.config import CUSTOM_NAME
 from minitrain.hf.quantized import check_scheme
 from minitrain.nn import Rope
 
@@ -158,7 +159,7 @@ class DecoderConfig:
     @classmethod
     def from_hf(cls: type[C], table: Mapping[str, Any], source: str) -> C:
         """The architecture in a config.json."""
-        unread = (_BOOKKEEPING | set(cls.UNREAD)) - set(key_types(cls))
+        unread = {*_BOOKKEEPING, *cls.UNREAD, CUSTOM_NAME} - set(key_types(cls))
         table = {key: value for key, value in table.items() if key not in unread}
         check_scheme(table.pop("quantization_config", None))  # the weights are dequantised
         table["token_ids"] = {key: table.pop(key) for key in _TOKEN_IDS if key in table}

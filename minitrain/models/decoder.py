@@ -79,6 +79,8 @@ class Decoder(nn.Module):
         """The blocks of multi-token prediction are numbered on from the model's own."""
         super().__init__()
         self.mtp_layers = mtp_layers
+        self.custom_name: str | None = None
+        """The `model.name` of a spec that is not built in."""
         self.spec, self.config, self.sequence_cut = spec, config, SequenceCut()
         with torch.device("meta"):
             parts = {

@@ -15,7 +15,7 @@ from minitrain.models.parts.experts import require_enough_experts
 from minitrain.models.parts.gqa import GQA, GQA_ROLES
 from minitrain.models.parts.layer_types import FULL, SLIDING, WindowConfig
 from minitrain.models.spec import ModelSpec, Role
-from minitrain.nn import Block, Experts, MoE, Rope, Router, SinkAttention, grouped_linear
+from minitrain.nn import Block, Experts, MoE, Rope, Router, SinkAttention
 from minitrain.nn.declared import Dims
 
 YARN: dict[str, Any] = {
@@ -89,11 +89,11 @@ class ClampedExperts(Experts):
         # Biases are picked by a matmul, whose backward adds in float32 and in a fixed order.
         places, ends = torch.arange(rows.shape[0], device=rows.device)[:, None], counts.cumsum(0)
         one_hot = ((places >= ends - counts) & (places < ends)).type_as(rows)  # [N, E]
-        hidden = grouped_linear(rows, self.gate_up_proj.flatten(1, 2), counts)
+        hidden = self.project("gate_up_proj", rows, counts)
         gate, up = hidden.addmm(one_hot, self.gate_up_proj_bias.flatten(1)).chunk(2, dim=-1)
         gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         hidden = gate * torch.sigmoid(self.alpha * gate) * (up + 1)
-        return grouped_linear(hidden, self.down_proj, counts).addmm(one_hot, self.down_proj_bias)
+        return self.project("down_proj", hidden, counts).addmm(one_hot, self.down_proj_bias)
 
 
 def build_block(config: GptOssConfig, number: int) -> Block:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from minitrain.hf.config import CUSTOM_NAME
 from minitrain.models.config import DecoderConfig
 from minitrain.models.decoder import Decoder, active_parameters, count_parameters
 from minitrain.models.spec import ModelSpec
@@ -50,5 +51,7 @@ class ModelInfo:
 def hf_config(model: Decoder) -> dict[str, Any]:
     """The model's config.json."""
     kind = {"model_type": model.spec.hf_model_type, "architectures": [model.spec.hf_architecture]}
+    if model.custom_name:
+        kind[CUSTOM_NAME] = model.custom_name
     mtp = model.config.mtp_to_hf(model.mtp_layers) if model.mtp_layers else {}
     return json.loads(json.dumps(kind | model.config.to_hf() | mtp))  # as it will be read back

@@ -5,6 +5,7 @@ them, so each part is built once more, on a CPU, where constants and normal draw
 """
 
 import inspect
+import traceback
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from minitrain import rng
 from minitrain.errors import ConfigError
 from minitrain.models.decoder import Decoder, part_builders
+from minitrain.nn import Router
 from minitrain.shards import as_rows, local, shard_extent
 from minitrain.torch_private import TorchDispatchMode
 
@@ -31,16 +33,22 @@ class Normal(NamedTuple):
 
 
 @torch.no_grad()
-def allocate(model: Decoder, device: torch.device) -> None:
+def allocate(model: Decoder, device: torch.device, seed: int = 0) -> None:
     """Move from the meta device. Buffers get their values; parameters are left unset."""
     model.to_empty(device=device)
     model.tie_weights()
     for name, module in model.named_modules():
-        if reset := getattr(module, "reset_buffers", None):
-            reset()
-        elif buffers := [buffer for buffer, _ in module.named_buffers(name, recurse=False)]:
+        tries = []
+        for filler in (0, 1):  # what still differs afterwards has not been set
+            for buffer in module.buffers(recurse=False):
+                buffer.fill_(filler)
+            if reset := getattr(module, "reset_buffers", None):
+                with rng.seeding_torch(device, seed, name):
+                    reset()
+            tries.append({k: b.clone() for k, b in module.named_buffers(name, recurse=False)})
+        if unset := [key for key in tries[0] if not torch.equal(tries[0][key], tries[1][key])]:
             raise ConfigError(
-                f"The buffer {buffers[0]} would start with arbitrary values. "
+                f"The buffer {unset[0]} would start with arbitrary values. "
                 f"Give {type(module).__name__} a method reset_buffers() that fills it."
             )
 
@@ -50,7 +58,11 @@ def initialize(model: Decoder, seed: int, only: Collection[str] | None = None) -
     """Where a module sets no values of its own, matrices are normal with deviation
     `initializer_range`, biases 0, and other vectors 1."""
     std = model.config.initializer_range
-    wanted = {name: p for name, p in model.named_parameters() if only is None or name in only}
+    wanted: dict[str, Tensor] = dict(model.named_parameters())
+    for path, module in model.named_modules():  # its own reset_buffers knows only zeros
+        if getattr(type(module), "reset_buffers", None) is Router.reset_buffers:
+            wanted |= dict(module.named_buffers(path, recurse=False))
+    wanted = {name: tensor for name, tensor in wanted.items() if only is None or name in only}
     for part, build in part_builders(model.spec, model.config, model.mtp_layers).items():
         if not (names := [name for name in wanted if name.startswith(f"{part}.")]):
             continue
@@ -88,11 +100,17 @@ def _own_values(
     """What the constructors leave in each parameter. None: nothing of their own."""
     with torch.device("cpu"), _DeferredInit(std) as deferred:
         part = build()
-        for module in part.modules():  # as FSDP's users expect of a model built on meta
-            blank = any(map(deferred.is_blank, module.parameters(recurse=False)))
-            if blank and hasattr(module, "reset_parameters"):
-                module.reset_parameters()  # type: ignore[operator]
-    return {name: deferred.values_of(p) for name, p in part.named_parameters(prefix)}
+
+        def reset(module: Any) -> None:  # as FSDP's users expect of a model built on meta
+            method = getattr(type(module), "reset_parameters", None)
+            is_due = method and not method.__module__.startswith("torch.")
+            is_due = is_due and id(module) not in deferred.was_reset
+            if is_due or (method and any(map(deferred.is_blank, module.parameters(False)))):
+                module.reset_parameters()
+
+        part.apply(reset)
+    tensors = (*part.named_parameters(prefix), *part.named_buffers(prefix))
+    return {name: deferred.values_of(tensor) for name, tensor in tensors}
 
 
 class _DeferredInit(TorchDispatchMode):
@@ -104,6 +122,8 @@ class _DeferredInit(TorchDispatchMode):
         self._std = std
         self._empty: dict[int, Tensor] = {}  # by address
         self._noted: dict[int, Normal | None] = {}  # None: torch.nn's default, which is not used
+        self.was_reset: set[int] = set()
+        """The ids of the modules whose `reset_parameters` has run."""
 
     def is_blank(self, tensor: Tensor) -> bool:
         return _address(tensor) in self._empty and _address(tensor) not in self._noted
@@ -113,6 +133,9 @@ class _DeferredInit(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, kind = kwargs or {}, op.overloadpacket
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_code.co_name == "reset_parameters":
+                self.was_reset.add(id(frame.f_locals.get("self")))
         if kind in (aten.empty, aten.empty_like, aten.new_empty):
             tensor = op(*args, **kwargs)
             if tensor.is_floating_point():

@@ -24,7 +24,10 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(width, dim, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.activation_fn(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+    def activation(self, x: Tensor) -> Tensor:
+        return self.activation_fn(x)
 
 
 class GatedSharedExpert(FeedForward):

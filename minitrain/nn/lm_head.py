@@ -67,7 +67,9 @@ class OutputHead(nn.Linear):
         else:
             log_probs, logsumexp = _Recomputed.apply(hidden, flat, self, *self.parameters())
             loss = _summed_loss(log_probs, logsumexp, z_loss_weight)
-        return Predictions(loss, log_probs.view_as(labels), logsumexp.view_as(labels))
+        # FSDP2 warns of outputs that are views.
+        log_probs, logsumexp = (x.view_as(labels).clone() for x in (log_probs, logsumexp))
+        return Predictions(loss, log_probs, logsumexp)
 
 
 def exponentiate_(logits: Tensor, peak: Tensor) -> Tensor:

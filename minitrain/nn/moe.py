@@ -48,12 +48,19 @@ class Experts(nn.Module):
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         """`rows` [N, D] are tokens sorted by expert, and expert `e` takes `counts[e]` of them."""
-        if (gate := self.gate_proj) is None:
-            hidden = self.activation_fn(grouped_linear(rows, self.up_proj, counts))
+        if self.gate_proj is None:
+            hidden = self.activation(self.project("up_proj", rows, counts))
         else:
-            hidden = self.activation_fn(grouped_linear(rows, gate, counts))
-            hidden = hidden * grouped_linear(rows, self.up_proj, counts)
-        return grouped_linear(hidden, self.down_proj, counts)
+            hidden = self.activation(self.project("gate_proj", rows, counts))
+            hidden = hidden * self.project("up_proj", rows, counts)
+        return self.project("down_proj", hidden, counts)
+
+    def activation(self, x: Tensor) -> Tensor:
+        return self.activation_fn(x)
+
+    def project(self, name: str, rows: Tensor, counts: Tensor) -> Tensor:
+        """Each token through its expert's part of that weight, [E, ..., in]."""
+        return grouped_linear(rows, getattr(self, name).flatten(1, -2), counts)
 
 
 Dispatch = Callable[[Tensor, Tensor, Experts], Tensor]

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minitrain.errors import ConfigError
+
 
 class Router(nn.Module):
     """DeepSeek-V3's by default. Override `scores` for another score function."""
@@ -27,6 +29,11 @@ class Router(nn.Module):
     ) -> None:
         """A group's score is the sum of its best `group_top_k` experts' scores."""
         super().__init__()
+        if score_func not in ("sigmoid", "softmax"):
+            raise ConfigError(
+                f'score_func is {score_func!r}, not "sigmoid" or "softmax". For another function, '
+                "subclass Router and override scores()."
+            )
         self.n_experts, self.top_k = n_experts, top_k
         self.n_groups, self.top_groups, self.group_top_k = n_groups, top_groups, group_top_k
         self.normalize, self.scale, self.score_func = normalize, scale, score_func

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from minitrain.config.schema import Group, Optimizer
+from minitrain.config.schema import BelowOne, Group, Optimizer, Positive, Rate
+from minitrain.config.values import convert
 from minitrain.errors import ConfigError, listed
 from minitrain.nn import Experts, MoE
 from minitrain.optim.adamw import AdamW
@@ -17,6 +19,8 @@ from minitrain.patterns import matches, require_matches
 from minitrain.plugins import argument_names, construct, import_named
 
 BUILT_IN = {"AdamW": AdamW, "Muon": Muon}
+_NOT_FOR_SHARDS = torch.optim.Muon, torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.SparseAdam
+_TYPES = {"momentum": BelowOne, "betas": tuple[BelowOne, ...], "eps": Positive}
 
 
 class Assignment(NamedTuple):
@@ -99,6 +103,9 @@ def build_optimizer(
         for name in names:
             cls = classes.setdefault(name, find_optimizer(name))
             taken = {key: own[key] for key in own if key in _setting_names(cls, settings)}
+            if name in BUILT_IN:
+                where = f"optimizer.groups[{place}].options."
+                taken = {k: convert(x, _TYPES.get(k, Rate), where + k) for k, x in taken.items()}
             parameters = [p for key, p in named.items() if assigned[key] == (place, name)]
             by_optimizer.setdefault(name, []).extend(decay_groups(parameters, **taken))
             unused -= taken.keys()
@@ -127,6 +134,9 @@ def find_optimizer(name: str) -> type[torch.optim.Optimizer]:
     cls = BUILT_IN.get(name) or import_named("optimizer.name", name, BUILT_IN)
     if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
         raise ConfigError(f'optimizer.name = "{name}" is not a torch.optim.Optimizer class.')
+    if issubclass(cls, _NOT_FOR_SHARDS):
+        advice = 'Use "Muon".' if issubclass(cls, torch.optim.Muon) else "Choose another."
+        raise ConfigError(f'optimizer.name = "{name}" does not work on sharded tensors. {advice}')
     return cls
 
 
@@ -163,8 +173,6 @@ def _build_plain(
     if settings.momentum is not None:
         shared["momentum"] = settings.momentum
     shared = {key: value for key, value in shared.items() if key in argument_names(cls)}
-    if issubclass(cls, torch.optim.Adafactor):  # whose eps is a pair, and means something else
-        shared.pop("eps", None)
     optimizer = construct("optimizer", cls, (groups,), shared | dict(options))
     for parameter in list(optimizer.state):
         if not parameter.requires_grad:
@@ -184,8 +192,9 @@ class Combined(torch.optim.Optimizer):
         return [group for part in self.parts for group in part.param_groups]
 
     @property
-    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
-        return {p: state for part in self.parts for p, state in part.state.items()}
+    def state(self) -> Mapping[Tensor, Any]:  # type: ignore[override]
+        """Its entries can be edited. To replace or drop them, go through `parts`."""
+        return MappingProxyType({p: s for part in self.parts for p, s in part.state.items()})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 import torch
 
-from minitrain.checks.mixing import check_sequence_cut
+from minitrain.checks.cuts import check_expert_cut, check_tensor_cut
+from minitrain.checks.mixing import check_batch_cut, check_sequence_cut
 from minitrain.checks.tp_plan import check_tp_plan
 from minitrain.config import Config
 from minitrain.models import Decoder
@@ -29,8 +30,15 @@ def parallelize(
         check_tp_plan(model, dims.tp)
     if dims.tp * dims.cp > 1:
         check_sequence_cut(model, dims.cp, dims.tp)
+    if dims.tp > 1:
+        check_tensor_cut(model, dims.tp)
     if dims.ep * dims.etp > 1:
         check_experts(model)
+        check_expert_cut(model, dims.ep, dims.etp)
+    training = config.training
+    is_cut = dims.dp * dims.pp > 1 or training.local_batch_size < training.global_batch_size
+    if is_cut and model.custom_name:
+        check_batch_cut(model)
     stages = pipeline.plan_stages(model, config)
 
     if dims.tp > 1:  # on the whole model, so that both ends of a pipeline cut a tied weight alike

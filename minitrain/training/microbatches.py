@@ -163,8 +163,8 @@ class MicrobatchRunner:
                 stage=stage,
                 batch=batch,
                 multi_token=goal.mtp_layers > 0,
-                fused=is_next_token(goal.objective),
-                z_loss_weight=goal.z_loss_weight,
+                fused=(fused := is_next_token(goal.objective)),
+                z_loss_weight=goal.z_loss_weight if fused else 0.0,
             )
             if stage.last:
                 value = self._loss(microbatch, value) + self._mtp_loss(microbatch, value)

@@ -80,7 +80,7 @@ def open_data(
 def fill_model(sharded: ShardedModel, device: torch.device, seed: int, start: Start | None) -> None:
     """Give it memory, and every value that no checkpoint will."""
     model, new = sharded.model, None
-    allocate(model, device)
+    allocate(model, device, seed)
     if sharded.pretrained:
         sharded.pretrained.load_into(model)
         new = sharded.pretrained.lacking

@@ -13,7 +13,6 @@ from minitrain.checks.edits import ModelAsBuilt
 from minitrain.checks.gradients import GradientTracker
 from minitrain.checks.mixing import check_document_masks
 from minitrain.errors import ReductionError, listed
-from minitrain.models.choose import BUILT_IN
 from minitrain.models.info import ModelInfo
 from minitrain.parallel import grads
 from minitrain.parallel.anchors import depth_of
@@ -55,7 +54,7 @@ class StepAccounts:
         self.copies = grads.find_copies(runner.model, runner.mesh)
         self._as_built = ModelAsBuilt(runner.model)
         self._names = list(info.parameters)
-        self._is_built_in = any(info.spec is spec for spec in BUILT_IN.values())
+        self._is_built_in = not runner.model.custom_name
         self._masks_checked = self._is_built_in
         self._reported: set[str] = set()
         self.reset(1)

@@ -24,6 +24,7 @@ from minitrain.errors import CommError, ConfigError
 from minitrain.hf.export import Export
 from minitrain.models.info import ModelInfo
 from minitrain.optim.schedule import lr_factor, set_rates
+from minitrain.optim.whole_scalars import whole_scalars
 from minitrain.parallel import ParallelDims, grads
 from minitrain.runtime.logs import set_up_logging
 from minitrain.runtime.profiling import profiled
@@ -99,7 +100,8 @@ class Trainer:
                 result = self._add_up()
                 if not result.skipped:
                     grads.clip(parameters, result.grad_norm, config.training.max_norm)
-                    self.optimizer.step()
+                    with whole_scalars(self.optimizer):
+                        self.optimizer.step()
                     self.model.rebalance(result.loads, config.moe.bias_update_rate)
         finally:
             for parameter in parameters:
@@ -233,6 +235,9 @@ class Trainer:
         with self._watch.phase("export"):
             self._export.from_live(state, self.world, out, self.data.tokenizer, self.folder.run_id)
         logger.info("Exported %s", out)
+        if name := self.model.custom_name:
+            kind = self.info.spec.hf_architecture
+            logger.info("Other programs will load it as a %s, and not as %s.", kind, name)
 
     def close(self) -> None:
         """Finish writing, and let go of the dump folder. `train` does so itself."""

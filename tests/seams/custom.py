@@ -7,7 +7,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from minitrain.models import Role, deepseek_v3
-from minitrain.nn import CausalAttention, Experts, Linear, OutputHead, Router, TokenMixer
+from minitrain.nn import (
+    CausalAttention,
+    Experts,
+    FeedForward,
+    Linear,
+    OutputHead,
+    Router,
+    TokenMixer,
+)
 from minitrain.nn import grouped_linear as grouped
 from tests.plugins import llama
 
@@ -151,3 +159,80 @@ WITH_A_GATE = llama(
     lambda block, _: block.mlp.register_parameter("gate", nn.Parameter(torch.full([3], 0.5))),
     roles={"mlp": Role.REPLICATED},
 )
+
+
+def _moe(change):
+    def block(config, number):
+        built = deepseek_v3.build_block(config, number)
+        if hasattr(built.mlp, "experts"):
+            change(built.mlp)
+        return built
+
+    return dataclasses.replace(deepseek_v3.SPEC, block=block)
+
+
+def _between(path, function):
+    """Changes what a COLUMN layer gives, from outside it."""
+
+    def change(block, _):
+        parent, _, name = path.rpartition(".")
+        module = block.get_submodule(parent)
+        getattr(module, name).register_forward_hook(lambda *io: function(io[2]))
+
+    return llama(change)
+
+
+class _CodedExperts(Experts):
+    def forward(self, rows, counts):
+        return super().forward(rows + self.code(torch.repeat_interleave(counts.long())), counts)
+
+
+def _code_in_a_child(moe):
+    moe.experts.__class__, moe.experts.code = _CodedExperts, nn.Embedding(8, 32)
+
+
+class _SoftmaxExperts(Experts):
+    def activation(self, x):
+        return x.softmax(-1)
+
+
+class _CenteredRouter(Router):
+    def scores(self, x):
+        return super().scores(x - x.mean(0))
+
+
+class _ShiftingNorm(nn.RMSNorm):
+    def forward(self, x):
+        return super().forward(x + F.pad(x, (0, 0, 1, -1)))
+
+
+def _shift_in_later_layers(block, number):
+    block.mix = 0.5 * number
+    block.register_forward_pre_hook(lambda m, a: (a[0] + m.mix * F.pad(a[0], (0, 0, 1, -1)), a[1]))
+
+
+class _Projected(FeedForward):
+    def __init__(self):
+        super().__init__(32, 45)
+        self.register_buffer("signs", torch.empty(32))
+
+    def reset_buffers(self):
+        self.signs.normal_()
+
+    def reset_parameters(self):
+        nn.init.zeros_(self.down_proj.weight)
+
+
+FUSED_HALVES = _between("mlp.up_proj", lambda y: y.roll(y.shape[-1] // 2, -1))
+NORM_OVER_HEADS = _between("self_attn.q_proj", lambda y: F.rms_norm(y, y.shape[-1:]))
+NUMBERED_HEADS = _between("self_attn.v_proj", lambda y: y * torch.arange(y.shape[-1]).to(y))
+CODE_IN_A_CHILD = _moe(_code_in_a_child)
+SOFTMAX_EXPERTS = _moe(lambda moe: setattr(moe.experts, "__class__", _SoftmaxExperts))
+CENTERED_ROUTER = _moe(lambda moe: setattr(moe.gate, "__class__", _CenteredRouter))
+SHIFTING_NORM = dataclasses.replace(llama(), norm=lambda config: _ShiftingNorm(config.hidden_size))
+SHIFTS_LATER = llama(_shift_in_later_layers)
+UNSET_BUFFER = _moe(lambda moe: moe.gate.register_buffer("count", torch.ones(8, dtype=torch.int64)))
+UNKNOWN_SCORES = _moe(lambda _: Router(32, 8, 2, score_func="Softmax"))
+BIASED_ROUTER = _moe(lambda moe: moe.gate.e_score_correction_bias.fill_(0.25))
+PROJECTED = llama(lambda block, _: setattr(block, "mlp", _Projected()))
+PLAIN_TENSOR = llama(lambda block, _: setattr(block, "gain", torch.ones(())))

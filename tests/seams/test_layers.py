@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from minitrain import ConfigError
+from minitrain.checks.cuts import check_expert_cut, check_tensor_cut
+from minitrain.checks.mixing import check_batch_cut
 from minitrain.cli.verify.model import check_model
 from minitrain.config import from_settings
 from minitrain.models import build_model
+from minitrain.models.choose import BUILT_IN
 from minitrain.models.init import allocate, initialize
 from minitrain.sampling import Decoding
 from tests.harness import (
@@ -21,6 +24,7 @@ from tests.harness import (
     logged,
     make_trainer,
     merged,
+    merged_with_log,
     messages,
     on_ranks,
     piece,
@@ -29,6 +33,7 @@ from tests.harness import (
     sizes,
     tiny,
     traced,
+    train,
     uneven_documents,
 )
 
@@ -114,14 +119,62 @@ def test_the_trainers_model_gives_whole_logits(tmp_path):
     assert_close(found["loss"], F.cross_entropy(logits.mT, IDS, reduction="sum"))
 
 
+def patch_a_forward(trainer, _):
+    mlp = trainer.model.model.layers["0"].mlp
+    mlp.forward = lambda x: mlp.down_proj(mlp.up_proj(x))
+
+
+@pytest.mark.parametrize("family", BUILT_IN)
+def test_no_family_is_taken_for_one_that_cannot_be_cut(family, caplog):
+    model = build_model(from_settings({"model.name": family}).model)
+    check_tensor_cut(model, tp=2)
+    check_tensor_cut(model, tp=model.config.num_attention_heads // 2)
+    check_expert_cut(model, ep=2, etp=2)
+    check_batch_cut(model)
+    assert not caplog.records
+
+
+def test_buffers_and_reset_parameters_give_their_own_values(tmp_path):
+    one, again = (plain_model(tiny(tmp_path, custom("PROJECTED"))).model.layers for _ in range(2))
+    assert torch.equal(one["0"].mlp.signs, again["0"].mlp.signs)
+    assert not torch.equal(one["0"].mlp.signs, one["1"].mlp.signs)
+    assert one["0"].mlp.up_proj.weight.all() and not one["0"].mlp.down_proj.weight.any()
+    routers = plain_model(tiny(tmp_path, custom("BIASED_ROUTER", DEEPSEEK))).routers()
+    assert routers[1].e_score_correction_bias.tolist() == [0.25] * 8
+
+
+def test_a_plain_tensor_and_a_custom_models_export_get_a_warning(tmp_path, caplog):
+    settings = tiny(tmp_path, custom("PLAIN_TENSOR")) | {"checkpoint.last_save_in_hf": True}
+    _, log = merged_with_log(1, train, settings)
+    assert "model.layers.0.gain is a plain tensor" in log and "as a LlamaForCausalLM" in log
+    build_model(from_settings({"model.from_pretrained": str(tmp_path / "run/hf")}).model)
+    (warning,) = caplog.messages
+    assert 'trained with model.name = "tests.seams.custom:PLAIN_TENSOR"' in warning
+
+
 def test_what_a_mesh_cannot_do_for_a_block_is_refused(tmp_path):
-    def start(name, **degrees):
-        return make_trainer, tiny(tmp_path, custom(name)) | layout(**degrees)
+    def start(name, model=LLAMA, **degrees):
+        return make_trainer, tiny(tmp_path, custom(name, model)) | layout(**degrees)
 
     cases = {
         "gives model.layers.0 a slice.*CausalAttention": start("OWN_ATTENTION", cp=2),
         "tensor_parallel_degree = 2 gives model.layers.0 a slice": start("SHIFTS_TOKENS", tp=2),
         "outputs of model.layers.0.mlp are summed": start("NOT_A_SUM", tp=2),
+        "model.layers.0.mlp are summed.*fused": start("FUSED_HALVES", tp=2),
+        "model.layers.0.self_attn are summed.*spans": start("NORM_OVER_HEADS", tp=2),
+        "model.layers.0.self_attn are summed.*numbers": start("NUMBERED_HEADS", tp=2),
+        "gives model.layers.1.mlp.experts only some": start("CODE_IN_A_CHILD", DEEPSEEK, ep=2),
+        "cuts the width of model.layers.1": start("SOFTMAX_EXPERTS", DEEPSEEK, etp=2),
+        "model.layers.1, a sequence's result depends": start("CENTERED_ROUTER", DEEPSEEK),
+        "gives model.norm a slice": start("SHIFTING_NORM", cp=2),
+        "gives model.layers.1 a slice": start("SHIFTS_LATER", cp=2),
+        "buffer model.layers.1.mlp.gate.count": start("UNSET_BUFFER", DEEPSEEK),
+        "override scores": start("UNKNOWN_SCORES", DEEPSEEK),
+        "forward of model.layers.0.mlp was replaced": (
+            record,
+            tiny(tmp_path, run="patched") | layout(tp=2),
+            patch_a_forward,
+        ),
         "override logits": start("LINEAR_HEAD"),
         "cannot be called by itself": (whole_logits, tiny(tmp_path, run="pp") | layout(pp=2)),
         "a token in model.layers.0 sees the document before": (

@@ -12,12 +12,14 @@ from torch import nn
 from minitrain.training import NextToken, Objective, Term
 from tests import reference
 from tests.harness import (
+    assert_same,
     assert_same_updates,
     curve,
     from_folder,
     layout,
     make_trainer,
     messages,
+    record,
     rows,
     run_cases,
     tiny,
@@ -75,6 +77,22 @@ def test_objectives_train_and_validate_as_plain_loops(tmp_path):
         np.testing.assert_allclose(logged, [[x.item() for x in pair] for pair in parts], rtol=1e-5)
         val_loss, _ = terms(net(held_out[:, :-1]).logits, held_out[:, 1:])
         assert rows(settings)[-1]["val_loss"] == pytest.approx(val_loss.item(), rel=1e-5)
+
+
+class ByArray(Objective):
+    def prepare(self, batch):
+        return batch | {"ids": batch["input_ids"].numpy()}
+
+    def sums(self, predictions, batch):
+        assert (batch["ids"] == batch["input_ids"].numpy()).all()
+        return {"loss": predictions.loss}
+
+
+def test_arrays_are_cut_with_the_batch_and_the_z_loss_counts_once(tmp_path):
+    settings = tiny(tmp_path) | {"objective.z_loss_weight": 0.1, "training.local_batch_size": 4}
+    own = settings | {"objective.name": f"{__name__}:ByArray"}
+    found = run_cases(1, record, {"own": (own,), "fused": (settings,)})
+    assert_same(found["own"], found["fused"])
 
 
 class Learned(NextToken):

@@ -166,6 +166,23 @@ def test_a_matrix_method_gets_whole_matrices(tmp_path):
     )
 
 
+class TrustRatio(torch.optim.Optimizer):
+    def __init__(self, params, lr, weight_decay):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for p in (p for group in self.param_groups for p in group["params"]):
+            p.sub_(p.grad, alpha=0.01 * p.norm().item() / float(p.grad.square().sum()) ** 0.5)
+
+
+def test_a_norm_that_python_reads_is_the_whole_tensors(tmp_path):
+    settings = tiny(tmp_path) | named("TrustRatio") | sizes(num_hidden_layers=1)
+    found = traced(2, settings | {"training.steps": 1})
+    for name in (key.removeprefix("update/") for key in found if key.startswith("update/")):
+        assert_close(found[f"update/{name}"].norm(), 0.01 * found[f"start/{name}"].norm())
+
+
 class Momentum(MomentOptimizer):
     moments = ("velocity",)
 
@@ -228,6 +245,10 @@ def test_settings_that_could_not_take_effect_are_refused(tmp_path):
         "optimizer.eps does nothing for examples.lion:Lion": start(**lion),
         "state_dtype does nothing": start(
             **lion, optimizer__eps=1e-8, optimizer__state_dtype="float8"
+        ),
+        'not work on sharded tensors. Use "Muon"': start(optimizer__name="torch.optim:Muon"),
+        r"groups\[0\].options.betas = 0.9 must be a list": start(
+            optimizer__groups=[{"match": "*", "options": {"betas": 0.9}}]
         ),
         "not a torch.optim.Optimizer class": start(optimizer__name="torch.nn:Linear"),
         "holds the state of AdamW for model.embed_tokens.weight, which now has Whitened": (
