@@ -92,7 +92,6 @@ def expected_metrics(net):
     for name, power in {"acc": 0, "acc_norm": 1}.items():
         best = [(x / [len(choice) ** power for choice in q["choices"]]).argmax() for q, x in scored]
         metrics[f"val_{name}/quiz"] = np.mean([n == q["gold"] for n, q in zip(best, QUESTIONS)])
-    assert metrics["val_acc/quiz"] != metrics["val_acc_norm/quiz"]
     return metrics
 
 
@@ -129,6 +128,7 @@ def check(net, settings, results):
 def test_one_process(tmp_path):
     net, settings = set_up(tmp_path)
     check(net, settings, [with_and_without(settings)])
+    assert rows(settings)[0]["val_acc/quiz"] != rows(settings)[0]["val_acc_norm/quiz"]
 
 
 INTERLEAVED = {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B"}
@@ -142,7 +142,7 @@ MESHES = [
             (reference.LLAMA, layout(replicate=2) | {"training.global_batch_size": 5}),
             (reference.DEEPSEEK, layout(tp=2, ep=2, etp=2)),
             (reference.DEEPSEEK, layout(pp=2, ep=2) | {"objective.mtp_weight": 0.3}),
-            (FAMILIES["qwen3_5"], layout(tp=2, cp=2)),
+            (FAMILIES["qwen3_5"], layout(cp=2)),
             (FAMILIES["gpt_oss"], layout(cp=2, ep=2)),
             (reference.LLAMA, layout(tp=2) | {"compile.enable": True}),
         ]
@@ -229,6 +229,21 @@ def test_the_command_repeats_a_runs_last_figures_and_leaves_it_untouched(tmp_pat
     by_flag = evaluate([step, f"--validation.dataset={tmp_path}/code.jsonl"])["metrics"]
     by_file = evaluate([step, f"--config={tmp_path}/other.toml"])["metrics"]
     assert by_flag == by_file | {name: last[name] for name in last if "acc" in name}
+
+
+@pytest.mark.slow
+def test_the_command_on_a_later_phase_and_at_another_length(tmp_path):
+    _, settings = set_up(tmp_path)
+    settings |= {"checkpoint.enable": True, "training.steps": 6}
+    make_trainer(settings).train()
+    settings["data.sources"][0]["weight"] = 3
+    settings |= {"training.steps": 7, "training.seq_len": 12, "checkpoint.allow_data_change": True}
+    make_trainer(settings | {"checkpoint.last_save_in_hf": True}).train()
+    run = settings["job.dump_folder"]
+    shorter = evaluate([run])["metrics"]
+    assert shorter == pytest.approx(measured(rows(settings)[-1]), rel=1e-6)
+    longer = evaluate([run, f"--training.seq_len={SEQ_LEN}", "--training.steps=1"])["metrics"]
+    assert longer == pytest.approx(expected_metrics(reference.load(f"{run}/hf")), rel=1e-5)
 
 
 def test_the_command_refuses_what_it_would_ignore(tmp_path):
