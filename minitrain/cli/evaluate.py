@@ -34,7 +34,8 @@ from minitrain.training.summary import as_table
 
 logger = logging.getLogger("minitrain.cli.evaluate")  # on a rank, __name__ is __main__
 
-TRAINING_DATA = ("training.dataset", "training.steps", "data.sources")  # for validation.fraction
+# These say where the part begins that validation.fraction holds out.
+TRAINING_DATA = ("training.dataset", "training.steps", "training.epochs", "data.sources")
 DATA = ("validation.", "evaluation.tasks", "data.", *TRAINING_DATA)
 SCORING = (
     "training.seq_len", "training.global_batch_size", "training.local_batch_size",
@@ -152,8 +153,9 @@ def _load(config: Config, checkpoint: Path | None, world: World, watch: Watchdog
             model, stored = build_model(config.model), None
             pretrained = Pretrained(str(config.model.from_pretrained), model)
         tokenizer, vocab_size = stored or load_tokenizer(config), model.config.vocab_size
-        recorded = reader.manifest.data if reader else None
-        data = load_validation(config, tokenizer, vocab_size, plan.rows, recorded)
+        saved = reader and reader.manifest
+        done = (saved.data, saved.progress.step, saved.progress.position) if saved else ()
+        data = load_validation(config, tokenizer, vocab_size, plan.rows, *done)
         # A run that read bytes has stored that tokenizer, so here it only stands in for none.
         known = None if tokenizer.name == BYTES else tokenizer
         if not known and not all(samples.corpus.manifest.get("ids") for samples in data.sources):

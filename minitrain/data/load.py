@@ -177,11 +177,11 @@ def _load(
 
 
 def load_validation(
-    config: Config, tokenizer: Tokenizer, vocab_size: int, rows: int, recorded: dict | None
+    config: Config, tokenizer: Tokenizer, vocab_size: int, rows: int, *done: Any
 ) -> ValidationData:
-    """As `load_data` finds it. The training data is read only if a part of it is held out."""
+    """From the arguments of `load_data`. Training data is read only if a part is held out."""
     if config.validation.enable and config.validation.fraction:
-        return load_data(config, tokenizer, vocab_size, rows, recorded).validation
+        return load_data(config, tokenizer, vocab_size, rows, *done).validation
     sources = [only_validation(locate(s)) for s in filter(None, [validation_source(config)])]
     samples = [_validation_samples(config, source, tokenizer, rows) for source in sources]
     return ValidationData(samples, config.validation.steps, vocab_size)

@@ -237,7 +237,7 @@ def test_the_command_on_a_later_phase_and_at_another_length(tmp_path):
     settings |= {"checkpoint.enable": True, "training.steps": 6}
     make_trainer(settings).train()
     settings["data.sources"][0]["weight"] = 3
-    settings |= {"training.steps": 7, "training.seq_len": 12, "checkpoint.allow_data_change": True}
+    settings |= {"training.steps": 7, "training.seq_len": 16, "checkpoint.allow_data_change": True}
     make_trainer(settings | {"checkpoint.last_save_in_hf": True}).train()
     run = settings["job.dump_folder"]
     shorter = evaluate([run])["metrics"]
