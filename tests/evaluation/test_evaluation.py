@@ -134,22 +134,18 @@ def test_one_process(tmp_path):
 INTERLEAVED = {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B"}
 MESHES = [
     (reference.LLAMA, layout(cp=2, pp=2)),
-    *(
-        pytest.param(*case, marks=pytest.mark.slow)
-        for case in [
-            (reference.LLAMA, layout(tp=2, cp=2)),
-            (reference.LLAMA, layout(pp=2) | INTERLEAVED),
-            (reference.LLAMA, layout(replicate=2) | {"training.global_batch_size": 5}),
-            (reference.DEEPSEEK, layout(tp=2, ep=2, etp=2)),
-            (reference.DEEPSEEK, layout(pp=2, ep=2) | {"objective.mtp_weight": 0.3}),
-            (FAMILIES["qwen3_5"], layout(cp=2)),
-            (FAMILIES["gpt_oss"], layout(cp=2, ep=2)),
-            (reference.LLAMA, layout(tp=2) | {"compile.enable": True}),
-        ]
-    ),
+    (reference.LLAMA, layout(tp=2, cp=2)),
+    (reference.LLAMA, layout(pp=2) | INTERLEAVED),
+    (reference.LLAMA, layout(replicate=2) | {"training.global_batch_size": 5}),
+    (reference.DEEPSEEK, layout(tp=2, ep=2, etp=2)),
+    (reference.DEEPSEEK, layout(pp=2, ep=2) | {"objective.mtp_weight": 0.3}),
+    (FAMILIES["qwen3_5"], layout(cp=2)),
+    (FAMILIES["gpt_oss"], layout(cp=2, ep=2)),
+    (reference.LLAMA, layout(tp=2) | {"compile.enable": True}),
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("table", "mesh"), MESHES)
 def test_any_mesh_gives_the_same_and_trains_as_without(tmp_path, table, mesh):
     net, settings = set_up(tmp_path, table)
