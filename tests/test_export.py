@@ -34,10 +34,11 @@ def write_tokenizer(folder, **settings):
     return folder
 
 
-def export(tokenizer, out):
-    model = build_model(from_settings({}).model)
+def export(tokenizer, out, source=None, **ids):
+    info = ModelInfo.of(build_model(from_settings({}).model), 8, source)
+    info.hf_config.update(ids)
     out.mkdir()
-    Export(ModelInfo.of(model, 8), "float32").write_the_rest(out, tokenizer)
+    Export(info, "float32").write_the_rest(out, tokenizer)
     return out
 
 
@@ -119,6 +120,33 @@ def test_an_export_keeps_the_sampling_settings(tmp_path, key):
     theirs = transformers.GenerationConfig.from_pretrained(out)
     assert {name: getattr(theirs, name) for name in sampling} == sampling
     assert theirs.eos_token_id == [257, 259]
+
+
+def test_an_export_stops_at_every_end_token_of_the_sources_config(tmp_path):
+    ours = Tokenizer.from_folder(write_tokenizer(tmp_path / "in", additional_special_tokens=MARKS))
+    out = export(ours, tmp_path / "out", eos_token_id=[257, 259])
+    for kind in (transformers.AutoConfig, transformers.GenerationConfig):
+        assert kind.from_pretrained(out).eos_token_id == [257, 259]
+
+
+def test_an_export_names_the_tokens_of_a_new_tokenizer(tmp_path):
+    ours = Tokenizer.from_folder(write_tokenizer(tmp_path / "in", eos_token="<|close|>"))
+    ours.generation_config = {"bos_token_id": 1}
+    out = export(ours, tmp_path / "out", bos_token_id=1, eos_token_id=2)  # both are bytes now
+    theirs = transformers.AutoTokenizer.from_pretrained(out)
+    config = transformers.AutoConfig.from_pretrained(out)
+    generation = transformers.GenerationConfig.from_pretrained(out)
+    assert config.bos_token_id == generation.bos_token_id == theirs.bos_token_id == 256
+    assert [config.eos_token_id] == generation.eos_token_id == [theirs.eos_token_id] == [258]
+
+
+def test_an_export_without_a_tokenizer_keeps_the_sampling_settings(tmp_path, caplog):
+    stored = {"do_sample": True, "temperature": 0.6, "eos_token_id": [3, 4]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+    out = export(None, tmp_path / "out", str(tmp_path))
+    assert json.loads((out / "generation_config.json").read_text()) == stored
+    export(None, tmp_path / "later", str(tmp_path / "gone"))
+    assert "has no generation_config.json" in caplog.text
 
 
 @pytest.mark.parametrize("wrapped", [False, True])

@@ -37,7 +37,8 @@ def main(arguments: list[str]) -> None:
         reader.verify()
     reader, folders = readers[-1], [reader.folder for reader in readers]
     config = reader.manifest.config
-    outline = ModelInfo.of(reader.meta_model(), config["training"]["seq_len"])
+    source = config["model"].get("from_pretrained")
+    outline = ModelInfo.of(reader.meta_model(), config["training"]["seq_len"], source)
     check_alike(readers, outline)
     dtype = options.dtype or config["checkpoint"]["export_dtype"]
     export = Export(outline, dtype, options.shard_size)

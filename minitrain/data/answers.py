@@ -72,7 +72,7 @@ class Turns:
         """Each of these turns, from the end of the generation prompt through its closing token."""
         answers = [turn for turn, said in enumerate(self.messages) if said["role"] == "assistant"]
         spans, since = {}, answers[0]
-        for turn in answers:
+        for turn, following in zip(answers, [*answers[1:], len(self.messages)]):
             if turn in wanted:
                 # The turns in the middle are left out, or the time would be quadratic.
                 context = [*range(answers[0]), *range(since, turn)]
@@ -80,7 +80,7 @@ class Turns:
                 spans[turn] = start, max(start, self._end(context, turn, start))
                 if self._next_other(turn, start) < spans[turn][1]:
                     raise DataError(f"the chat template does not set message {turn + 1} apart.")
-            if self.places_of(turn):
+            if any(map(self.places_of, range(turn, following))):  # a lone tag takes no mark
                 since = turn
         return spans
 

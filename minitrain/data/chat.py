@@ -23,12 +23,6 @@ class Chat(NamedTuple):
 def label(conversation: Conversation, tokenizer: Tokenizer, notes: Notes) -> Chat | None:
     """None, with a note, if there is nothing to train."""
     place = conversation.place
-    if conversation.label is False or str(conversation.label).strip().lower() == "false":
-        notes.add('skipped records with "label": false', place)
-        return None
-    if conversation.label in (0, "0"):
-        advice = "If they are bad answers, write false."
-        notes.add('records with "label": 0, which are trained', place, advice)
     if conversation.is_pair and not tokenizer.has_template:
         return _plain_pair(conversation, tokenizer, notes)
 
@@ -36,7 +30,7 @@ def label(conversation: Conversation, tokenizer: Tokenizer, notes: Notes) -> Cha
     template = tokenizer.template(with_tools=variables["tools"] is not None)
     stored = conversation.prompt + conversation.rest
     messages = [adapt(message, template, notes, place) for message in stored]
-    if conversation.system and not any(message["role"] == "system" for message in messages):
+    if conversation.system:
         messages.insert(0, {"role": "system", "content": conversation.system})
     answers = {turn for turn, message in enumerate(messages) if message["role"] == "assistant"}
     first = len(messages) - len(conversation.rest)
@@ -63,7 +57,7 @@ def label(conversation: Conversation, tokenizer: Tokenizer, notes: Notes) -> Cha
     for kind in [*sorted(turns.lost()), *unread]:
         notes.add(f"conversations from which the chat template drops {kind}", place)
     _note_stops(whole.text, spans, template, notes, place)
-    if spelled := tokenizer.special_token_in(str([said.get("content") for said in messages])):
+    if spelled := tokenizer.special_token_in(str([messages, variables])):
         advice = f"One is {spelled}. In a chat, it becomes that token."
         notes.add("conversations whose messages spell a special token", place, advice)
     return Chat(whole.text, spans)

@@ -1,7 +1,7 @@
 """Read a source as documents: texts, conversations or token ids."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,14 +39,18 @@ SHAPES = [
     ("input_ids",),
 ]
 """The columns by which a record without a text is known. The first that is filled wins."""
-EXTRAS = ("tools", "chat_template_kwargs", "system", "label", "input", "context", "history")
-MASKS = ("attention_mask", "labels", "completion_mask", "assistant_masks")
+EXTRAS = (
+    *("tools", "chat_template_kwargs", "system", "label", "input", "context", "history"),
+    *("functions", "system_prompt", "weight", *REASONING),
+)
+MASKS = ("attention_mask", "labels", "completion_mask", "assistant_masks", "loss_mask")
 SAID = {"content", "tool_calls", "function_call", *REASONING}
 
 
 class Text(NamedTuple):
     place: str
     blocks: Iterable[str]
+    record: Mapping[str, Any] = {}
 
 
 class Conversation(NamedTuple):
@@ -58,14 +62,15 @@ class Conversation(NamedTuple):
     """Two strings, which make sense without a template too."""
     tools: Any
     variables: dict[str, Any]
-    system: str | None
-    label: Any
+    record: Mapping[str, Any]
+    system: str | None = None
 
 
 class Ids(NamedTuple):
     place: str
     tokens: np.ndarray
     trained: np.ndarray | None
+    record: Mapping[str, Any]
 
 
 Document = Text | Conversation | Ids
@@ -134,6 +139,7 @@ def _document(place: str, record: Any, column: str | None, notes: Notes) -> Docu
         raise DataError(f"{place} is {record!r:.60}, where an object with a text should be.")
     # A spreadsheet's header may say Text or TEXT.
     cells = {name.lower(): cell for name, cell in record.items()} | record
+    cells |= {name: None for name, cell in cells.items() if cell != cell}  # pandas' NaN for null
     is_found = column is None
     shapes = [shape for shape in SHAPES if shape[0] in cells and shape[-1] in cells]
     if is_found and shapes:
@@ -169,7 +175,7 @@ def _document(place: str, record: Any, column: str | None, notes: Notes) -> Docu
         return _conversation(place, cells, [], _messages(place, cells, name))
     if not isinstance(cell, str):
         raise DataError(f'{place}: "{name}" is {cell!r:.60}, which is not a string.')
-    return _text(place, cell)
+    return (text := _text(place, cell)) and text._replace(record=cells)
 
 
 def _text(place: str, text: str) -> Text | None:
@@ -207,7 +213,7 @@ def _ids(place: str, record: dict[str, Any], column: str) -> Ids | None:
                 "Do not shift them: training does."
             )
     trained = np.all([*arrays.values()], axis=0)[kept] if arrays else None
-    return Ids(place, tokens[kept].astype(np.uint32), trained)
+    return Ids(place, tokens[kept].astype(np.uint32), trained, record)
 
 
 def _conversation(
@@ -222,9 +228,7 @@ def _conversation(
     if not isinstance(variables, dict):
         raise DataError(f'{place}: "chat_template_kwargs" is {variables!r:.60}, not an object.')
     variables = {name: value for name, value in variables.items() if value is not None}
-    system = record.get("system")
-    system = system if isinstance(system, str) and system.strip() else None
-    return Conversation(place, prompt, rest, is_pair, tools, variables, system, record.get("label"))
+    return Conversation(place, prompt, rest, is_pair, tools, variables, record)
 
 
 def _pair(place: str, record: dict[str, Any], question: str, answer: str) -> Conversation:
@@ -232,6 +236,7 @@ def _pair(place: str, record: dict[str, Any], question: str, answer: str) -> Con
     if question == "instruction":  # Alpaca's and Dolly's
         parts = [record.get(column) for column in (question, "input", "context")]
         record = record | {question: "\n\n".join(str(p) for p in parts if not _is_empty(p))}
+        record |= {"input": None, "context": None}
         for turn in _nested(place, record, "history") or []:
             if not (isinstance(turn, list) and len(turn) == 2):
                 raise DataError(
@@ -258,6 +263,7 @@ def _messages(place: str, record: dict[str, Any], column: str) -> list[Message]:
     for message in stored if isinstance(stored, list) else [stored]:
         if isinstance(message, dict) and isinstance(stored, list):
             # A file that was once a table gives every message the keys of all the others, as null.
+            message = {k: None if v != v else v for k, v in message.items()}
             message = {k: v for k, v in message.items() if v is not None or k == "content"}
             if "role" not in message and isinstance(message.get("from"), str):
                 message = _from_sharegpt(message)
@@ -282,7 +288,7 @@ def _from_sharegpt(message: dict[str, Any]) -> Message:
     return rest | {"role": usual_role(message["from"])} | said
 
 
-def _nested(place: str, record: dict[str, Any], column: str) -> Any:
+def _nested(place: str, record: Mapping[str, Any], column: str) -> Any:
     """A cell that holds a list or an object, which CSV can store only as JSON. None if empty."""
     if _is_empty(cell := record.get(column)):
         return None

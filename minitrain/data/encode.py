@@ -13,6 +13,7 @@ import numpy as np
 
 from minitrain.data import chat, version1
 from minitrain.data.chat import Chat
+from minitrain.data.columns import with_columns
 from minitrain.data.corpus import Corpus
 from minitrain.data.documents import Conversation, Document, Ids, Text, check_unicode
 from minitrain.data.formats import TEXT_BLOCK
@@ -43,6 +44,8 @@ def encode(
     documents: Iterator[Document], tokenizer: Tokenizer, limit: int | None, notes: Notes
 ) -> Iterator[Corpus]:
     """The tokens of the documents, a block at a time. `limit` keeps the reading ahead short."""
+    if tokenizer.version > 1:
+        documents = with_columns(documents, notes)
     if (first := next(documents, None)) is None:
         return
     alike = _all_like(first, documents)

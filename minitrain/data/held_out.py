@@ -12,8 +12,8 @@ from minitrain.errors import DataError, listed
 
 logger = logging.getLogger(__name__)
 
-WORDS = r"tests?|testing|val|valid|validation|dev|eval|evaluation|held[-_]?out|hold[-_]?out"
-MENTIONED = re.compile(rf"(?<![a-z])({WORDS})(set|data|split)?(?![a-z])", re.IGNORECASE)
+WORDS = r"(test|testing|val|valid|validate|validation|dev|eval|evaluation|h[eo]ld[-_ ]?out)s?"
+MENTIONED = re.compile(rf"(?<![a-z])(train|dev)?{WORDS}(set|data|split)?(?![a-z])", re.IGNORECASE)
 NAMED = re.compile(rf"({WORDS})([-_]?(set|data|split))?([-_.\d]|of)*(\..*)?", re.IGNORECASE)
 
 
@@ -58,9 +58,8 @@ def _is_named_held_out(name: Path) -> bool:
 
 
 def _may_be_held_out(name: Path) -> bool:
-    if split_of(name) == "train":
-        return _is_named_held_out(name)
-    return bool(MENTIONED.search(str(name)))
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", str(name))  # myTest
+    return _is_named_held_out(name) or any(map(MENTIONED.search, (str(name), words)))
 
 
 def only_validation(source: Source) -> Source:

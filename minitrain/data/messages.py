@@ -1,5 +1,6 @@
 """Turn a message as people store it into the form that a template takes."""
 
+import json
 from typing import Any
 
 from minitrain.data.formats import loads
@@ -15,6 +16,12 @@ ALIASES = {
     **dict.fromkeys(["gpt", "chatgpt", "bot", "ai", "model"], "assistant"),
     **dict.fromkeys(["function", "observation", "function_response"], "tool"),
 }
+SWITCHES = ("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
+"""The keys by which other trainers say whether a message is trained."""
+
+
+def is_false(value: Any) -> bool:
+    return value is False or (isinstance(value, str) and value.strip().lower() == "false")
 
 
 def usual_role(role: str) -> str:
@@ -26,7 +33,9 @@ def is_trained(message: Message) -> bool:
     weight = message.get("weight", 1)
     if weight not in (0, 1):
         raise DataError(f'a message has "weight": {weight!r:.20}. It can be 0 or 1.')
-    return message["role"] == "assistant" and weight == 1
+    is_off = any(is_false(message.get(key)) or message.get(key) == 0 for key in SWITCHES)
+    is_off = is_off or is_false(message.get("label")) or message.get("masked") is True
+    return message["role"] == "assistant" and weight == 1 and not is_off
 
 
 def adapt(stored: Message, template: ChatTemplate, notes: Notes, place: str) -> Message:
@@ -37,12 +46,24 @@ def adapt(stored: Message, template: ChatTemplate, notes: Notes, place: str) -> 
     elif message["role"] != stored["role"]:
         notes.add(f'messages whose role "{stored["role"]}" is read as "{message["role"]}"', place)
 
+    for key in (*SWITCHES, "mask", "train_detail"):
+        # Only an answer can be trained, only as a whole, and "mask" means either thing.
+        value, is_answer = message.get(key), message["role"] == "assistant"
+        is_obeyed = key in SWITCHES and (is_false(value) or value in (0, is_answer))
+        if value is not None and not is_obeyed:
+            advice = 'Only "assistant" is trained, unless it has "weight": 0.'
+            notes.add(f'messages whose "{key}" has no effect', place, advice)
+
     # Templates disagree about the name, so each finds it under its own.
     thoughts = [message.pop(key) for key in REASONING if key in message]
     if thoughts:
         message |= dict.fromkeys(REASONING, next(filter(None, thoughts), ""))
 
-    if isinstance(message.get("content"), list):
+    content = message.get("content")
+    if message["role"] in TOOL_ROLES and not _is_text(content):
+        if type(content) not in template.reply_types:
+            message["content"] = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list):
         message["content"] = _content(message, template, notes, place)
 
     if call := message.pop("function_call", None):  # OpenAI's older form
@@ -57,12 +78,17 @@ def adapt(stored: Message, template: ChatTemplate, notes: Notes, place: str) -> 
     return message
 
 
+def _is_text(reply: Any) -> bool:
+    """A tool may return any value. Of lists, only one of text parts is a text."""
+    if isinstance(reply, list) and reply:
+        return all(isinstance(part, dict) and part.get("type") == "text" for part in reply)
+    return isinstance(reply, str | None)
+
+
 def _content(message: Message, template: ChatTemplate, notes: Notes, place: str) -> Any:
     parts = message["content"]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     is_text = [isinstance(text, str) for text in texts]
-    if message["role"] in TOOL_ROLES and not all(is_text):
-        return parts  # a tool may return any list
     if template.takes_parts and message["role"] in ("user", "assistant"):
         if not all(known or "thinking" in str(part) for known, part in zip(is_text, parts)):
             notes.add("messages with parts that are not text, such as images", place)

@@ -21,6 +21,9 @@ NONCE = f"m{uuid.uuid4().hex[:12]}"
 MARK = re.compile(rf"{NONCE}(\d+|b|e)z")
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
+ARGUMENT_KEYS = ("arguments", "parameters", "args")
+"""As OpenAI, Llama 3 and LangChain name those of a call."""
+
 QUESTION, ANSWER = "Probequestion", "Probeanswer"
 ASKS: Message = {"role": "user", "content": QUESTION}
 ANSWERS: Message = {"role": "assistant", "content": ANSWER}
@@ -52,8 +55,10 @@ class CallForm(NamedTuple):
     def apply(self, message: Message) -> Message:
         calls = []
         for call in message["tool_calls"]:
-            function = {key: call[key] for key in ("name", "arguments") if key in call}
+            function = {key: call[key] for key in ("name", *ARGUMENT_KEYS) if key in call}
             function = dict(call.get("function", function))
+            if key := next(filter(function.__contains__, ARGUMENT_KEYS), None):
+                function["arguments"] = function.pop(key)
             arguments = function.get("arguments", {})
             if self.as_text and not isinstance(arguments, str):
                 function["arguments"] = json.dumps(arguments, ensure_ascii=False)
@@ -172,9 +177,21 @@ class ChatTemplate:
             f for f, text in texts.items() if text == texts.get(f._replace(as_text=False), text)
         ]
 
-    def _probe_calls(self, form: CallForm, count: int) -> str:
+    @cached_property
+    def reply_types(self) -> set[type]:
+        """Those beside strings in which a tool's reply is printed, and not as Python prints it."""
+        form, types = next(iter(self.call_forms), CallForm("empty", True, False)), set()
+        for value in (73519, 73519.5, {"key": 73519}, [{"key": 73519}]):
+            reply = {"role": "tool", "tool_call_id": "call00000", "name": "f", "content": value}
+            text = self._probe_calls(form, 1, reply)
+            if "73519" in text and "{'key" not in text:
+                types.add(type(value))
+        return types
+
+    def _probe_calls(self, form: CallForm, count: int, *replies: Message) -> str:
         calls = [{"id": f"call0000{n}", "name": "f", "arguments": ARGUMENTS} for n in range(count)]
-        return self._probe(form.apply({"role": "assistant", "tool_calls": calls}), tools=TOOLS)
+        calling = form.apply({"role": "assistant", "tool_calls": calls})
+        return self._probe(calling, *replies, tools=TOOLS)
 
     def _probe(self, *messages: Message, tools: Any = None, prompt: bool = False) -> str:
         """The text of a question and then these messages, or nothing if they are refused."""

@@ -98,11 +98,16 @@ class TokenFile:
         dtype = np.dtype(name).newbyteorder("<")
         ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
         # Read too narrowly, ids are still in range, but every other one is a nearly empty half.
-        too_narrow = len(ids) >= 16 and ids[1::2].max() < 4 <= np.median(ids[::2])
+        too_narrow = len(ids) >= 16 and (
+            ids[1::2].max() < 4 <= np.median(ids[::2])
+            or (ids.any() and not ids[1::2].any())
+            or (ids.any() and not ids[2::4].any() and not ids[3::4].any())  # int64's four parts
+        )
         if too_narrow or ids.max(initial=0) > LARGEST_VOCABULARY:
             raise DataError(
                 f"{self.path} does not seem to hold ids of data.token_dtype = {name}: "
-                f"it would begin {ids[:8].tolist()}."
+                f"it would begin {ids[:8].tolist()}. Set the other type, or store the ids with "
+                "numpy.save, which takes int64 too."
             )
         return dtype.str
 

@@ -195,6 +195,9 @@ class Tokenizer:
         if rest := self._backend.decode(shown + pending)[len(self._backend.decode(shown)) :]:
             yield rest
 
+    def is_added(self, id_: int) -> bool:
+        return id_ in self._added
+
     @property
     def declared_stop_ids(self) -> list[int]:
         # Checkpoints with version 1 of the token format keep them in the tokenizer's config.
@@ -230,8 +233,14 @@ class Tokenizer:
     def _templates(self) -> dict[str, ChatTemplate]:
         sources = self._settings.get("chat_template")
         if isinstance(sources, list):
-            sources = {entry["name"]: entry["template"] for entry in sources}
+            with contextlib.suppress(KeyError, TypeError):
+                sources = {entry["name"]: entry["template"] for entry in sources}
         named = sources if isinstance(sources, dict) else {"default": sources}
+        if not all(isinstance(source, str | None) for source in named.values()):
+            raise DataError(
+                f"The chat_template of the tokenizer ({self.name}) is {sources!r:.60}. "
+                'It must be a string, or a list of objects with a "name" and a "template".'
+            )
         stops = [self._added[id_] for id_ in self.declared_stop_ids if id_ in self._added]
         return {
             name: ChatTemplate(source, self._named, list(self._added.values()), stops)

@@ -19,6 +19,7 @@ from minitrain.checkpoint.store import files_in, set_aside
 from minitrain.data import Tokenizer
 from minitrain.errors import CheckpointError
 from minitrain.files import partial_path, staged
+from minitrain.hf.generation import with_token_ids
 from minitrain.hf.load import INDEX_FILE, hf_pieces
 from minitrain.models import DecoderConfig, ModelSpec
 from minitrain.models.info import ModelInfo
@@ -67,11 +68,9 @@ class Export:
     def write_the_rest(self, out: Path, tokenizer: Tokenizer | None) -> None:
         config = self.outline.hf_config | {"dtype": self.dtype, "torch_dtype": self.dtype}
         if tokenizer:
-            config = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id} | config
             tokenizer.save(out)
-            generation = {"bos_token_id": config["bos_token_id"]} | tokenizer.generation_config
-            generation.pop("_from_model_config", None)  # or config.json's ids would prevail
-            generation["eos_token_id"] = tokenizer.stop_ids or None
+        config, generation = with_token_ids(config, tokenizer, self.outline.source)
+        if generation:
             (out / "generation_config.json").write_text(json.dumps(generation, indent=2))
         (out / "config.json").write_text(json.dumps(config, indent=2))
         if len(self.files) > 1:

@@ -26,9 +26,11 @@ class ModelInfo:
     n_active_parameters: int
     flops_per_token: int
     mtp_layers: int = 0
+    source: str | None = None
+    """`model.from_pretrained`."""
 
     @classmethod
-    def of(cls, model: Decoder, seq_len: int) -> "ModelInfo":
+    def of(cls, model: Decoder, seq_len: int, source: str | None = None) -> "ModelInfo":
         def stand_ins(tensors: dict[str, Any]) -> dict[str, Tensor]:
             return {name: t.detach().requires_grad_(t.requires_grad) for name, t in tensors.items()}
 
@@ -44,6 +46,7 @@ class ModelInfo:
             n_active_parameters=active_parameters(model),
             flops_per_token=sum(model.layer_flops(seq_len)),
             mtp_layers=model.mtp_layers,
+            source=source,
         )
 
 

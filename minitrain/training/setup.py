@@ -47,7 +47,7 @@ def shard_model(
     )
     freeze(model, config.training.freeze)
     groups = assign_groups(model, config.optimizer)
-    info = ModelInfo.of(model, config.training.seq_len)
+    info = ModelInfo.of(model, config.training.seq_len, config.model.from_pretrained)
     require_matches("model.new_parameters", new, info.tensors)
     if start:
         start.check_model(info, new, config.training.seq_len)

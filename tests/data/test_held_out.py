@@ -23,6 +23,7 @@ def folder(tmp_path):
         "corpus.jsonl val.jsonl test.jsonl",
         "corpus.jsonl Valid-00000-of-00001.jsonl",
         "corpus.jsonl testset.jsonl",
+        "corpus.jsonl evals.jsonl",
         "train.jsonl holdout.jsonl",
         "web/a.jsonl eval/a.jsonl",
         "train_data/a.jsonl train_data/val.jsonl",
@@ -38,6 +39,10 @@ def test_a_folder_with_held_out_files_is_refused(load, folder, names):
     [
         ("corpus.jsonl wiki_val.jsonl", ""),
         ("test.jsonl", ""),
+        *((f"train.jsonl train{end}.jsonl", "") for end in ("_val", "_test", "-heldout", "val")),
+        *((f"corpus.jsonl {name}.jsonl", "") for name in ("myTest", "QAEval", "old_evals")),
+        ("train_data/a.jsonl train_data/a_val.jsonl", ""),
+        ("train.jsonl train_eval.jsonl", "*.jsonl"),
         ("train.jsonl val.jsonl", "*.jsonl"),
         ("a/x.jsonl test/x.jsonl", "*/x.jsonl"),
     ],
@@ -45,6 +50,11 @@ def test_a_folder_with_held_out_files_is_refused(load, folder, names):
 def test_what_may_be_held_out_is_not_trained_in_silence(load, folder, caplog, names, pattern):
     load(folder(names) / pattern)
     assert f"training on {names.split()[-1]}" in caplog.text
+
+
+def test_a_word_that_only_contains_a_split_is_quiet(load, folder, caplog):
+    load(folder("latest.jsonl Contest.jsonl INTERVAL.jsonl train_devices.jsonl"))
+    assert "training on" not in caplog.text
 
 
 def test_a_split_that_the_user_names_is_their_choice(load, folder, caplog):

@@ -204,7 +204,14 @@ def test_a_model_stops_where_its_turns_end(chat_folder, template, stops):
     assert tokenizer.decode(tokenizer.stop_ids) == stops
 
 
-def test_work_grows_with_the_turns_and_not_with_their_square(load, jsonl, chat_folder, monkeypatch):
+@pytest.mark.parametrize(
+    "turns",
+    [[user("?"), call({}), reply("dry"), bot("!")], [user("?"), bot("[YES]"), user("?"), bot("")]],
+    ids=["calls", "answers without a mark"],
+)
+def test_work_grows_with_the_turns_and_not_with_their_square(
+    load, jsonl, chat_folder, monkeypatch, turns
+):
     rendered, run = [], sandbox.Sandbox.run
 
     def counted(self, variables):
@@ -212,7 +219,7 @@ def test_work_grows_with_the_turns_and_not_with_their_square(load, jsonl, chat_f
         return run(self, variables)
 
     monkeypatch.setattr(sandbox.Sandbox, "run", counted)
-    path = jsonl([record(*[user("?"), call({}), reply("dry"), bot("!")] * 100)])
+    path = jsonl([record(*turns * 100)])
     load(path, seq_len=20_000, model__hf_assets_path=chat_folder(chats.THINKS_LAST))
     assert 400 < sum(rendered) < 10 * 400
 
