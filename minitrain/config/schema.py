@@ -146,6 +146,9 @@ class Data:
     join_fragments: bool = True
     """After a change of `seq_len`, finish the epoch by joining unseen stretches that are shorter
     than a sequence. Off: leave them out, and begin the next epoch."""
+    packing: Literal["in_order", "best_fit"] = "in_order"
+    """How conversations fill training sequences. `best_fit` leaves less padding, and with `shuffle`
+    other ones share a sequence in each epoch."""
 
 
 @dataclass(frozen=True)

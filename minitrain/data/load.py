@@ -158,6 +158,8 @@ def _load(
         config, used, vocab_size, mixture, training, validation, hub_limits, recorded, position
     )
     data.record["token_format"] = tokenizer.version
+    if config.data.packing == "best_fit" and not data.has_chats:
+        logger.warning('data.packing = "best_fit" has no effect: no source holds conversations.')
 
     at_end, epochs = data.progress(position + ahead), config.training.epochs
     short = dict(stream for name, stream in cut_streams.items() if epochs or at_end[name][1] > 1)
@@ -249,7 +251,8 @@ def _samples(
         part = "training" if is_training else "held-out"
         what = f"With validation.fraction = {fraction}, the {part} part of {source}"
     if corpus.trained is not None:
-        return _checked_chats(ChatSamples(name, corpus, begin, end, seq_len), what)
+        packing = config.data.packing if is_training else "in_order"
+        return _checked_chats(ChatSamples(name, corpus, begin, end, seq_len, (), packing), what)
     if is_training and end - begin <= seq_len:
         raise DataError(
             f"{what} has {end - begin:,} tokens, too few for one sample: training.seq_len = "

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ class Cut:
     count: int
     seed: int | None
     joins: bool = True
+    packing: str = "in_order"
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,13 @@ class SourceOrder:
         seen: list[Spans] = []
         for cut, taken in start.earlier:
             then = unseen(_recut(samples, cut, samples.masked), seen, cut.joins)
-            seen.append(then.spans(_first_taken(then, taken, _key(start, cut, start.epoch))))
+            if key := _key(start, cut, start.epoch):
+                then = then.in_epoch(key)
+            seen.append(then.spans(_first_taken(then, taken, key)))
         self.samples, self.rest = samples, unseen(samples, seen, start.cut.joins)
         self.start = replace(start, size=self.rest.count)
+        # Two, since a batch can span the end of an epoch.
+        self._in_epoch = lru_cache(2)(lambda samples, key: samples.in_epoch(key))
 
     def sample(self, turn: int) -> tuple[Samples, int]:
         samples, epoch, index = self.rest, self.start.epoch, self.start.taken + turn
@@ -84,7 +90,7 @@ class SourceOrder:
             samples, epoch = self.samples, epoch + epochs + 1
         if (key := _key(self.start, self.start.cut, epoch)) is None:
             return samples, index
-        whole = samples.count - samples.joined
+        samples, whole = self._in_epoch(samples, key), samples.count - samples.joined
         if index < whole:
             return samples, shuffled(index, whole, key)
         return samples, whole + shuffled(index - whole, samples.joined, key)
@@ -105,7 +111,7 @@ def _key(position: Position, cut: Cut, epoch: int) -> str | None:
 
 def _recut(samples: Samples, cut: Cut, masked: bool) -> Samples:
     if isinstance(samples, ChatSamples):
-        return ChatSamples(samples.name, samples.corpus, 0, cut.end, cut.seq_len)
+        return ChatSamples(samples.name, samples.corpus, 0, cut.end, cut.seq_len, (), cut.packing)
     return TextSamples(samples.name, samples.corpus, 0, cut.end, cut.seq_len, masked)
 
 

@@ -1,5 +1,6 @@
 """Cut a stretch of a corpus into sequences of `seq_len` tokens, and stack them into a batch."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from minitrain.batch import NO_LABEL, Batch
 from minitrain.data.corpus import Corpus
+from minitrain.data.packing import best_fit, remixed
 from minitrain.errors import DataError
 
 # Start-up reads at most this many blocks of a source, evenly spread, however large it is.
@@ -34,6 +36,7 @@ class Samples:
     masked: bool
     joined = 0
     """How many of them, the last ones, are put together from fragments."""
+    packing = "in_order"
 
     def __init__(self, name: str, corpus: Corpus, begin: int, end: int, seq_len: int) -> None:
         self.name, self.corpus = name, corpus
@@ -45,6 +48,10 @@ class Samples:
     def spans(self, chosen: np.ndarray) -> Spans:
         """The input tokens of the sequences for which `chosen` is true."""
         raise NotImplementedError
+
+    def in_epoch(self, key: str) -> "Samples":
+        """As many sequences of the same tokens, for the epoch whose shuffle has this key."""
+        return self
 
     def digest(self, vocab_size: int) -> str:
         """A digest of the sequences. Token ids are checked against the vocabulary on the way."""
@@ -87,12 +94,19 @@ class TextSamples(Samples):
 
 
 class ChatSamples(Samples):
-    """Whole conversations in their order, as many to a sequence as fit."""
+    """Whole conversations, as many to a sequence as fit: in their order, or by best fit."""
 
     masked = True
 
     def __init__(
-        self, name: str, corpus: Corpus, begin: int, end: int, seq_len: int, without: ArrayLike = ()
+        self,
+        name: str,
+        corpus: Corpus,
+        begin: int,
+        end: int,
+        seq_len: int,
+        without: ArrayLike = (),
+        packing: str = "in_order",
     ) -> None:
         """`without` has the first tokens' places of conversations to leave out."""
         super().__init__(name, corpus, begin, end, seq_len)
@@ -103,11 +117,36 @@ class ChatSamples(Samples):
         self.too_long = int((~fits).sum())
         fits &= ~np.isin(starts, without)
         self._starts, self._lengths = starts[fits], self.all_lengths[fits]
+        self.packing = packing
+        self._bounds: list[int]
+        if packing == "best_fit":
+            self._group(best_fit(self._lengths, seq_len + 1))
+            return
         offsets = np.append(0, self._lengths.cumsum())
         next_sequence = offsets.searchsorted(offsets + seq_len + 1, "right") - 1
         self._bounds = [0]
         while self._bounds[-1] < len(self._starts):
             self._bounds.append(int(next_sequence[self._bounds[-1]]))
+        self.count = len(self._bounds) - 1
+
+    @property
+    def padding(self) -> float:
+        """Its share of the sequences."""
+        filled = np.add.reduceat(self._lengths, self._bounds[:-1]).clip(max=self.seq_len)
+        return 1 - int(filled.sum()) / (self.count * self.seq_len)
+
+    def in_epoch(self, key: str) -> Samples:
+        if self.packing == "in_order":
+            return self
+        other = copy.copy(self)
+        other._group(remixed(self._lengths, self._bounds, self.seq_len + 1, key))
+        return other
+
+    def _group(self, owners: np.ndarray) -> None:
+        """Put each conversation into the sequence with that number."""
+        order = owners.argsort(kind="stable")
+        self._starts, self._lengths = self._starts[order], self._lengths[order]
+        self._bounds = [0, *np.bincount(owners).cumsum().tolist()]
         self.count = len(self._bounds) - 1
 
     def sequence(self, index: int) -> TokenSequence:

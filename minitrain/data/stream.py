@@ -51,6 +51,8 @@ class TrainingData:
             "shuffle": shuffles,
             "seed": self._seed,
         }
+        if any(samples.packing == "best_fit" for samples in training):
+            decisive["packing"] = "best_fit"
         self.record: dict[str, Any] = decisive | {
             "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(decisive).encode()),
             "document_masks": any(samples.masked for samples in training),
@@ -60,7 +62,7 @@ class TrainingData:
         """What a checkpoint keeps. Two runs see the same data if their fingerprints are equal."""
 
         joins = config.data.join_fragments
-        cuts = [Cut(self._seq_len, s.end, s.count, self._seed, joins) for s in training]
+        cuts = [Cut(self._seq_len, s.end, s.count, self._seed, joins, s.packing) for s in training]
         if recorded and recorded["fingerprint"] != self.record["fingerprint"]:
             phase = next_phase(recorded, position, training, cuts, vocab_size)
         elif recorded and "phase" in recorded:
@@ -151,5 +153,6 @@ class TrainingData:
 def _describe(samples: Samples) -> str:
     line = f"{samples.name}: {samples.end - samples.begin:,} tokens, {samples.count:,} samples"
     if isinstance(samples, ChatSamples):
-        return f"{line} of {len(samples.all_lengths) - samples.too_long:,} conversations"
+        chats = len(samples.all_lengths) - samples.too_long
+        return f"{line} of {chats:,} conversations, {samples.padding:.1%} padding"
     return f"{line}, documents masked" if samples.masked else line

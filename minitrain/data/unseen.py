@@ -12,7 +12,8 @@ def unseen(samples: Samples, seen: list[Spans], joins: bool) -> Samples:
     begins, ends = (np.sort(np.concatenate(edges), kind="stable") for edges in zip(*seen))
     name = f"the rest of {samples.name}"
     if isinstance(samples, ChatSamples):
-        return ChatSamples(name, samples.corpus, 0, samples.end, samples.seq_len, without=begins)
+        end, seq_len = samples.end, samples.seq_len
+        return ChatSamples(name, samples.corpus, 0, end, seq_len, begins, samples.packing)
     return UnseenText(name, samples, (begins, ends), joins)
 
 
