@@ -231,11 +231,11 @@ class Tokenizer:
 
     @cached_property
     def _templates(self) -> dict[str, ChatTemplate]:
-        sources = self._settings.get("chat_template")
+        sources: Any = self._settings.get("chat_template")
         if isinstance(sources, list):
             with contextlib.suppress(KeyError, TypeError):
                 sources = {entry["name"]: entry["template"] for entry in sources}
-        named = sources if isinstance(sources, dict) else {"default": sources}
+        named: dict[str, Any] = sources if isinstance(sources, dict) else {"default": sources}
         if not all(isinstance(source, str | None) for source in named.values()):
             raise DataError(
                 f"The chat_template of the tokenizer ({self.name}) is {sources!r:.60}. "
