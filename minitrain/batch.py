@@ -142,6 +142,11 @@ def count_sequences(training: Training, full_size: int, done: int, end: int) -> 
     return total + max(end - done, 0) * full_size
 
 
+def widest(config: Config) -> int:
+    """The most tokens of a sequence. Under DPO it holds two documents of `training.seq_len`."""
+    return config.training.seq_len * (2 if config.objective.name == "dpo" else 1)
+
+
 def count_labels(batch: Batch) -> int:
     return int((batch["labels"] >= 0).sum())
 

@@ -8,9 +8,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from minitrain.batch import BatchPlan
 from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.reader import Reader, find_checkpoint
+from minitrain.checkpoint.state import ADDED
+from minitrain.checkpoint.values import unflatten
 from minitrain.checks.watchdog import Watchdog
 from minitrain.cli.train import start_ranks
 from minitrain.config import Config, from_settings, load_config
@@ -29,7 +33,7 @@ from minitrain.runtime.world import World
 from minitrain.train import run_rank
 from minitrain.training.evaluation import Evaluator, accuracies
 from minitrain.training.microbatches import MicrobatchRunner
-from minitrain.training.objectives import build_objective
+from minitrain.training.objectives import DPO, build_objective
 from minitrain.training.summary import as_table
 
 logger = logging.getLogger("minitrain.cli.evaluate")  # on a rank, __name__ is __main__
@@ -38,7 +42,7 @@ TRAINING_DATA = ("training.dataset", "training.steps", "data.sources")  # for va
 DATA = ("validation.", "evaluation.tasks", "data.", *TRAINING_DATA)
 SCORING = (
     "training.seq_len", "training.global_batch_size", "training.local_batch_size",
-    "training.mixed_precision_param", "objective.name", "objective.options",
+    "training.mixed_precision_param", "objective.name", "objective.options", "objective.beta",
 )  # fmt: skip
 MODEL_AND_MESH = ("model.name", "model.hf_assets_path", "job.device", "parallelism.", "comm.")
 
@@ -58,6 +62,9 @@ def evaluate(arguments: list[str]) -> dict[str, Any]:
     with (watch := Watchdog(on_gpu=world.device.type == "cuda")).phase("evaluation"):
         evaluator = _load(config, path, world, watch)
         objective = build_objective(config.objective)
+        if isinstance(objective, DPO) and config.validation.enable:
+            with world.storage.together():
+                objective.load_state_dict(_stored_reference(path, options.name))
         scalars = evaluator.validate(objective) if config.validation.enable else {}
         questions = {}
         for name, task in evaluator.tasks.items():
@@ -122,6 +129,8 @@ def _config(options: argparse.Namespace, flags: dict[str, Any]) -> Config:
     settings |= _only(settings_in(options.config) if options.config else run, DATA + SCORING)
     if "validation.dataset" in flags:  # it replaces whatever the run held out
         settings = {k: v for k, v in settings.items() if not k.startswith("validation.")}
+    if (settings | flags).get("objective.name") != "dpo":  # the run's, which a flag has replaced
+        settings.pop("objective.beta", None)
     held = from_settings(settings | flags | {"validation.enable": False}).validation
     settings["validation.enable"] = bool(held.dataset or held.fraction)
 
@@ -172,6 +181,19 @@ def _load(config: Config, checkpoint: Path | None, world: World, watch: Watchdog
     name, precision = checkpoint or config.model.from_pretrained, str(dtype).removeprefix("torch.")
     logger.info("%s, in %s, with training.seq_len = %d", name, precision, config.training.seq_len)
     return evaluator
+
+
+def _stored_reference(checkpoint: Path | None, name: str) -> dict[str, Tensor]:
+    manifest = Reader(checkpoint).manifest if checkpoint else None
+    if not (checkpoint and manifest and manifest.config.get("objective", {}).get("name") == "dpo"):
+        raise ConfigError(
+            f'objective.name = "dpo" validates against a reference, which {name} does not hold. '
+            "Give a checkpoint of a DPO run, or score only tasks, with --validation.no-enable."
+        )
+    tensors: dict[str, Tensor] = {}
+    state = unflatten(manifest.values[ADDED + "objective"], manifest.tensors, tensors, None)
+    read_tensors(tensors, checkpoint)
+    return state
 
 
 def _finite(value: float) -> float | None:

@@ -39,6 +39,20 @@ def check_across_keys(config: Config) -> None:
     if config.objective.mtp_layers and not config.objective.mtp_weight:
         raise ConfigError("objective.mtp_layers does nothing while objective.mtp_weight is 0.")
 
+    objective = config.objective
+    if objective.name != "dpo" and objective.beta is not None:
+        raise ConfigError(
+            f"objective.beta = {objective.beta} does nothing under objective.name = "
+            f'"{objective.name}". Set that to "dpo", or use objective.options for your own.'
+        )
+    if objective.name == "dpo" and objective.options:
+        raise ConfigError('objective.name = "dpo" takes no objective.options. Use objective.beta.')
+    if objective.name == "dpo" and objective.mtp_weight:
+        raise ConfigError(
+            f"objective.mtp_weight = {objective.mtp_weight} would teach the rejected answers of "
+            'objective.name = "dpo" too. Set it to 0.'
+        )
+
     if config.data.sources and config.training.dataset != "builtin":
         raise ConfigError("training.dataset and data.sources are both set. Keep one of them.")
 

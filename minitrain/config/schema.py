@@ -1,5 +1,6 @@
 """Every config key, with its type, default and meaning. `--help` shows the docstrings."""
 
+import math
 import os
 import re
 from dataclasses import dataclass, field
@@ -96,7 +97,9 @@ class Training:
 @dataclass(frozen=True)
 class Objective:
     name: str = "next_token"
-    """`next_token`, or `package.module:NAME` for a `minitrain.training.Objective` of your own."""
+    """`next_token`, `dpo`, or `package.module:NAME` for your own `minitrain.training.Objective`."""
+    beta: Annotated[float, Bound("finite and above 0", lambda x: 0 < x < math.inf)] | None = None
+    """For `dpo`: the factor on the margin. Higher keeps nearer to the reference. Unset: 0.1."""
     z_loss_weight: Rate = 0.0
     """The weight of the z-loss: the mean over labels of the logits' squared log-sum-exp."""
     options: dict[str, Any] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from minitrain.data.corpus import VERSION
 from minitrain.data.documents import Conversation, Text, read_documents
 from minitrain.data.held_out import locate_all
 from minitrain.data.notes import Notes
+from minitrain.data.preferences import read_pairs
 from minitrain.data.sources import Source
 from minitrain.data.tokenizer import Tokenizer
 from minitrain.errors import ConfigError, DataError
@@ -72,7 +73,9 @@ def _texts(source: Source) -> Generator[str, None, None]:
     no_text = DataError(f"{source} holds token ids. Train the tokenizer on the text itself.")
     if source.kind in ("tokens", "prepared"):
         raise no_text
-    for document in read_documents(source, Notes(), lambda _: None):
+    reading = source, Notes(), lambda _: None
+    sides = (side for pair in read_pairs(*reading) for side in pair)
+    for document in sides if source.pairs else read_documents(*reading):
         if isinstance(document, Text):
             yield from document.blocks
         elif isinstance(document, Conversation):

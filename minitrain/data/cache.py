@@ -19,6 +19,7 @@ from minitrain.data.documents import read_documents
 from minitrain.data.encode import encode
 from minitrain.data.formats import reading
 from minitrain.data.notes import Notes
+from minitrain.data.preferences import encode_pairs, read_pairs
 from minitrain.data.sources import Source
 from minitrain.data.tokenizer import BYTES, Tokenizer
 from minitrain.errors import DataError
@@ -95,6 +96,8 @@ def _key(source: Source, tokenizer: Tokenizer) -> str:
     settings = [source.text_column, source.max_tokens]
     if source.kind in ("hub", "saved"):
         settings += [source.subset, source.split]
+    if source.pairs:
+        settings.append("pairs")
     parts = [tokenizer.version, origin, settings, tokenizer.identity(chat=True)]
     if tokenizer.version > 1:
         parts.append(tokenizer.declared_stop_ids)  # they can end an answer
@@ -167,7 +170,11 @@ def _blocks(source: Source, tokenizer: Tokenizer, notes: Notes) -> Generator[Cor
         delay=1,
         mininterval=0.2 if sys.stderr.isatty() else 10,
     ) as bar:
-        documents = read_documents(source, notes, bar.update if in_bytes else lambda _: None)
-        for block in encode(documents, tokenizer, source.max_tokens, notes):
+        progress, limit = bar.update if in_bytes else lambda _: None, source.max_tokens
+        if source.pairs:
+            blocks = encode_pairs(read_pairs(source, notes, progress), tokenizer, limit, notes)
+        else:
+            blocks = encode(read_documents(source, notes, progress), tokenizer, limit, notes)
+        for block in blocks:
             bar.update(0 if in_bytes else len(block.tokens))
             yield block

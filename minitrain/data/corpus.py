@@ -49,12 +49,13 @@ class Corpus:
         return np.fromfile(str(tokens.filename), tokens.dtype, end - begin, offset=offset)
 
     def cut(self, limit: int | None) -> int:
-        """How many tokens to keep under `limit`, without splitting a conversation."""
+        """How many tokens to keep under `limit`, without splitting a conversation or a pair."""
         if limit is None or limit >= len(self.tokens):
             return len(self.tokens)
         if self.trained is None:
             return limit
-        return int(self.starts[np.searchsorted(self.starts, limit, "right") - 1])
+        starts = self.starts[:: 2 if self.manifest.get("pairs") else 1]
+        return int(starts[np.searchsorted(starts, limit, "right") - 1])
 
 
 def write_arrays(
@@ -62,13 +63,14 @@ def write_arrays(
 ) -> dict[str, Any]:
     """Write up to `limit` tokens of the blocks, and return what the manifest says about them."""
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
-    tokens, documents, is_chat, is_ids = 0, 0, False, False
+    tokens, documents, is_chat, is_ids, is_pairs = 0, 0, False, False, False
     digests = {name: xxhash.xxh3_128() for name in ("tokens", "starts", "trained")}
     with ExitStack() as stack:
         files = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in digests}
         for block in blocks:
             if block.manifest.get("ids"):  # they may come from any tokenizer
                 dtype, is_ids = "<u4", True
+            is_pairs = "pairs" in block.manifest
             kept = block.cut(None if limit is None else limit - tokens)
             starts = (block.starts[block.starts < kept] + tokens).astype("<i8")
             arrays = {"tokens": block.tokens[:kept].astype(dtype), "starts": starts}
@@ -93,6 +95,7 @@ def write_arrays(
         "documents": documents,
         "chat": is_chat,
         "ids": is_ids,
+        "pairs": is_pairs,
         "cut_short": limit is not None,
         "digests": {name: digest.hexdigest() for name, digest in digests.items()},
     }

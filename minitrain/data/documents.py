@@ -41,6 +41,8 @@ SHAPES = [
 """The columns by which a record without a text is known. The first that is filled wins."""
 EXTRAS = ("tools", "chat_template_kwargs", "system", "label", "input", "context", "history")
 MASKS = ("attention_mask", "labels", "completion_mask", "assistant_masks")
+SIDES = ("chosen", "rejected")
+USE_DPO = 'To train on preferences, set objective.name = "dpo".'
 SAID = {"content", "tool_calls", "function_call", *REASONING}
 
 
@@ -99,7 +101,7 @@ def _from_file(path: Path, source: Source, notes: Notes, progress: Progress) -> 
 
 def _columns(source: Source) -> set[str]:
     """Those that may be needed, in lower case."""
-    return {(source.text_column or "text").lower(), *chain(*SHAPES), *EXTRAS, *MASKS}
+    return {(source.text_column or "text").lower(), *chain(*SHAPES), *EXTRAS, *MASKS, *SIDES}
 
 
 def dataset_of(source: Source, wanted: set[str] | None) -> Records:
@@ -136,6 +138,13 @@ def _document(place: str, record: Any, column: str | None, notes: Notes) -> Docu
     cells = {name.lower(): cell for name, cell in record.items()} | record
     is_found = column is None
     shapes = [shape for shape in SHAPES if shape[0] in cells and shape[-1] in cells]
+    if is_found and all(side in cells for side in SIDES):
+        if not shapes and "text" not in cells:
+            raise DataError(
+                f'{place} has "chosen" and "rejected". {USE_DPO} For the next-token loss, choose '
+                "one column with data.text_column."
+            )
+        notes.add('records whose "chosen" and "rejected" are not used', place, USE_DPO)
     if is_found and shapes:
         filled = [shape for shape in shapes if not _is_empty(cells[shape[-1]])]
         if cells.get("text") is not None:
@@ -146,7 +155,7 @@ def _document(place: str, record: Any, column: str | None, notes: Notes) -> Docu
             advice = "Choose with data.text_column, or remove a column."
             notes.add(f'records in which "{filled[0][-1]}" hides "{filled[1][-1]}"', place, advice)
         if len(filled[0]) == 2:
-            return _pair(place, cells, *filled[0])
+            return question_and_answer(place, cells, *filled[0])
         column = filled[0][0]
     name = column or "text"
     if name not in cells and name.lower() in cells:
@@ -227,7 +236,9 @@ def _conversation(
     return Conversation(place, prompt, rest, is_pair, tools, variables, system, record.get("label"))
 
 
-def _pair(place: str, record: dict[str, Any], question: str, answer: str) -> Conversation:
+def question_and_answer(
+    place: str, record: dict[str, Any], question: str, answer: str
+) -> Conversation:
     history = []
     if question == "instruction":  # Alpaca's and Dolly's
         parts = [record.get(column) for column in (question, "input", "context")]

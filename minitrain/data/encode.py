@@ -55,7 +55,7 @@ def encode(
     elif isinstance(first, Ids):
         work, items = _join_ids, _with_labels(alike, notes)
     else:
-        work = _encode_chats if tokenizer.has_template else _encode_pairs
+        work = encode_chats if tokenizer.has_template else _encode_pairs
         items = _chats(alike, tokenizer, notes)
     # With two batches under way, the cores have work while Python reads and unpacks.
     size, ahead = (limit, 0) if limit and limit < BATCH else (BATCH, 2)
@@ -160,7 +160,7 @@ def _with_labels(records: Iterable[Ids], notes: Notes) -> Iterator[Ids]:
 
 def _join_ids(records: list[Ids], _: Tokenizer) -> Corpus:
     trained = [ids.trained for ids in records if ids.trained is not None]
-    return replace(_joined([ids.tokens for ids in records], trained), manifest={"ids": True})
+    return replace(joined([ids.tokens for ids in records], trained), manifest={"ids": True})
 
 
 def _chats(
@@ -180,7 +180,7 @@ def _chats(
             notes.add(what, conversation.place)
 
 
-def _encode_chats(chats: list[Chat], tokenizer: Tokenizer) -> Corpus:
+def encode_chats(chats: list[Chat], tokenizer: Tokenizer) -> Corpus:
     whole = iter(tokenizer.encode_rendered([text for text, _ in chats if len(text) <= BATCH]))
     tokens, trained = [], []
     for text, answers in chats:
@@ -194,7 +194,7 @@ def _encode_chats(chats: list[Chat], tokenizer: Tokenizer) -> Corpus:
             in_answer[ends.searchsorted(begin, "right") : begins.searchsorted(end)] = True
         tokens.append(ids)
         trained.append(in_answer)
-    return _joined(tokens, trained)
+    return joined(tokens, trained)
 
 
 def _encode_long_chat(text: str, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
@@ -238,7 +238,7 @@ def _encode_pairs(pairs: list[Chat], tokenizer: Tokenizer) -> Corpus:
     for prompt, completion in zip(prompts, completions):
         tokens.append(np.concatenate([before, prompt, completion, after]))
         trained.append(np.arange(len(tokens[-1])) >= len(before) + len(prompt))
-    return _joined(tokens, trained)
+    return joined(tokens, trained)
 
 
 def _encode_plain(texts: list[str], tokenizer: Tokenizer) -> list[np.ndarray]:
@@ -252,6 +252,6 @@ def _encode_plain(texts: list[str], tokenizer: Tokenizer) -> list[np.ndarray]:
     return ids
 
 
-def _joined(tokens: list[np.ndarray], trained: list[np.ndarray]) -> Corpus:
+def joined(tokens: list[np.ndarray], trained: list[np.ndarray]) -> Corpus:
     starts = np.cumsum([0, *map(len, tokens[:-1])])
     return Corpus(np.concatenate(tokens), starts, np.concatenate(trained) if trained else None)

@@ -10,15 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from minitrain.batch import count_sequences
+from minitrain.batch import count_sequences, widest
 from minitrain.config import Config
 from minitrain.data import version1
 from minitrain.data.cache import open_corpus
 from minitrain.data.corpus import MANIFEST, Corpus
+from minitrain.data.documents import USE_DPO
 from minitrain.data.formats import reading
 from minitrain.data.held_out import locate_all, only_validation
 from minitrain.data.order import Mixture
+from minitrain.data.pairs import PairSamples
 from minitrain.data.positions import Phase
+from minitrain.data.preferences import ADVICE, NEEDS_PAIRS
 from minitrain.data.samples import ChatSamples, Samples, TextSamples
 from minitrain.data.sources import Source, locate, training_sources, validation_source
 from minitrain.data.stream import TrainingData
@@ -132,7 +135,7 @@ def _load(
     training, validation, openings = [], [], set()
     names = _distinct_names(sources)
     for source, name, key, sequences in zip(sources, names, hub_keys, mixture.counts(ahead)):
-        needed = math.ceil((max(1, sequences) * config.training.seq_len + 1) / training_share)
+        needed = math.ceil((max(1, sequences) * widest(config) + 1) / training_share)
         if streams := source.kind == "hub" and source.max_tokens is None:
             limit = hub_limits.setdefault(key, None if config.training.epochs else needed)
             source = _limit_stream(source, limit) if limit else source
@@ -189,7 +192,7 @@ def load_validation(
 
 def _validation_samples(config: Config, source: Source, tokenizer: Tokenizer, rows: int) -> Samples:
     if source.kind == "hub" and config.validation.steps > 0:
-        source = _limit_stream(source, config.validation.steps * rows * config.training.seq_len + 1)
+        source = _limit_stream(source, config.validation.steps * rows * widest(config) + 1)
     corpus = _open(config, source, tokenizer)
     return _samples(config, source, source.name, corpus, 0, len(corpus.tokens))
 
@@ -248,6 +251,14 @@ def _samples(
     if fraction := config.validation.fraction:
         part = "training" if is_training else "held-out"
         what = f"With validation.fraction = {fraction}, the {part} part of {source}"
+    if source.pairs != corpus.manifest.get("pairs", False):
+        if source.pairs:
+            raise DataError(f"{NEEDS_PAIRS}, but {source} holds other tokens. {ADVICE}")
+        raise DataError(f"{source} was prepared as preference pairs. {USE_DPO}")
+    if source.pairs:
+        mesh = config.parallelism
+        parts = mesh.tensor_parallel_degree * mesh.context_parallel_degree
+        return _checked_chats(PairSamples(name, corpus, begin, end, seq_len, parts), what)
     if corpus.trained is not None:
         return _checked_chats(ChatSamples(name, corpus, begin, end, seq_len), what)
     if is_training and end - begin <= seq_len:
@@ -262,14 +273,16 @@ def _samples(
     return TextSamples(name, corpus, begin, end, seq_len, masked)
 
 
-def _checked_chats(chats: ChatSamples, what: str) -> ChatSamples:
+def _checked_chats(chats: ChatSamples | PairSamples, what: str) -> Samples:
     lengths = chats.all_lengths
+    # A conversation's last token can be a label only. In a pair, it is an input too.
+    kind, spare = ("pair", 0) if isinstance(chats, PairSamples) else ("conversation", 1)
     if not len(lengths):
-        raise DataError(f"{what} has no conversation.")
+        raise DataError(f"{what} has no {kind}.")
     if chats.too_long:
         message = (
-            f"{chats.too_long:,} of {len(lengths):,} conversations are too long for "
-            f"training.seq_len = {chats.seq_len}. The longest needs {lengths.max() - 1}."
+            f"{chats.too_long:,} of {len(lengths):,} {kind}s are too long for "
+            f"training.seq_len = {chats.seq_len}. The longest needs {lengths.max() - spare}."
         )
         if not chats.count:
             raise DataError(f"{what} has nothing that fits a sequence: {message}")

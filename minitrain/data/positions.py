@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from minitrain.data.order import Mixture, first_shuffled, shuffled
+from minitrain.data.pairs import PairSamples
 from minitrain.data.samples import ChatSamples, Samples, Spans, TextSamples
 from minitrain.data.unseen import unseen
 
@@ -104,6 +105,8 @@ def _key(position: Position, cut: Cut, epoch: int) -> str | None:
 
 
 def _recut(samples: Samples, cut: Cut, masked: bool) -> Samples:
+    if isinstance(samples, PairSamples):
+        return PairSamples(samples.name, samples.corpus, 0, cut.end, cut.seq_len)
     if isinstance(samples, ChatSamples):
         return ChatSamples(samples.name, samples.corpus, 0, cut.end, cut.seq_len)
     return TextSamples(samples.name, samples.corpus, 0, cut.end, cut.seq_len, masked)

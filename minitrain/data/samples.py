@@ -42,6 +42,10 @@ class Samples:
     def sequence(self, index: int) -> TokenSequence:
         raise NotImplementedError
 
+    def width(self, index: int) -> int:
+        """Of a batch that holds this sequence, at the least."""
+        return self.seq_len
+
     def spans(self, chosen: np.ndarray) -> Spans:
         """The input tokens of the sequences for which `chosen` is true."""
         raise NotImplementedError
@@ -156,8 +160,9 @@ def check_ids(tokens: np.ndarray, vocab_size: int, name: str) -> None:
         )
 
 
-def stack(chosen: list[tuple[Samples, int]], seq_len: int, vocab_size: int, masked: bool) -> Batch:
+def stack(chosen: list[tuple[Samples, int]], vocab_size: int, masked: bool) -> Batch:
     """The batch of these samples, each given by its source and its index."""
+    seq_len = max(samples.width(index) for samples, index in chosen)
     input_ids = np.zeros((len(chosen), seq_len), np.int64)
     labels = np.full_like(input_ids, NO_LABEL)
     is_token = np.zeros_like(input_ids, bool)

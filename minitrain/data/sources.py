@@ -38,6 +38,8 @@ class Source:
     kind: Literal["builtin", "files", "tokens", "prepared", "saved", "hub"] = "builtin"
     files: tuple[Path, ...] = ()
     given_name: str | None = None
+    pairs: bool = False
+    """Whether its records are read as preferences."""
 
     def __str__(self) -> str:
         return f'{self.key} = "{self.dataset}"'
@@ -81,6 +83,7 @@ def training_sources(config: Config) -> list[Source]:
         text_column=data.text_column,
         max_tokens=data.max_tokens,
         token_dtype=data.token_dtype,
+        pairs=config.objective.name == "dpo",
     )
     return [
         replace(
@@ -107,6 +110,7 @@ def validation_source(config: Config) -> Source | None:
         split=validation.split,
         text_column=validation.text_column or (twins[0] if twins else config.data).text_column,
         token_dtype=twins[0].token_dtype if twins else next(filter(None, dtypes), None),
+        pairs=training[0].pairs,
     )
 
 

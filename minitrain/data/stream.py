@@ -13,6 +13,7 @@ from minitrain.batch import Batch
 from minitrain.config import Config
 from minitrain.data import preview
 from minitrain.data.order import Mixture
+from minitrain.data.pairs import PairSamples
 from minitrain.data.positions import Cut, Position, SourceOrder, first_phase, next_phase, same_phase
 from minitrain.data.samples import ChatSamples, Samples, stack
 from minitrain.data.tokenizer import Tokenizer
@@ -37,6 +38,7 @@ class TrainingData:
         self.tokenizer = tokenizer
         self._vocab_size, self._seq_len = vocab_size, config.training.seq_len
         self._mixture, self._training, self._validation = mixture, training, validation
+        self.sources = training + validation
         self.has_chats = any(isinstance(samples, ChatSamples) for samples in training)
         self._validation_steps = config.validation.steps
         self.validation = ValidationData(validation, config.validation.steps, vocab_size)
@@ -145,11 +147,13 @@ class TrainingData:
 
     def _stack(self, chosen: list[tuple[Samples, int]], sources: list[Samples]) -> Batch:
         masked = any(samples.masked for samples in sources)
-        return stack(chosen, self._seq_len, self._vocab_size, masked)
+        return stack(chosen, self._vocab_size, masked)
 
 
 def _describe(samples: Samples) -> str:
     line = f"{samples.name}: {samples.end - samples.begin:,} tokens, {samples.count:,} samples"
+    if isinstance(samples, PairSamples):
+        return f"{line}, each a pair"
     if isinstance(samples, ChatSamples):
         return f"{line} of {len(samples.all_lengths) - samples.too_long:,} conversations"
     return f"{line}, documents masked" if samples.masked else line

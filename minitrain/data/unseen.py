@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from minitrain.data.pairs import PairSamples
 from minitrain.data.samples import ChatSamples, Samples, Spans, TextSamples, TokenSequence
 
 
@@ -11,6 +12,9 @@ def unseen(samples: Samples, seen: list[Spans], joins: bool) -> Samples:
         return samples
     begins, ends = (np.sort(np.concatenate(edges), kind="stable") for edges in zip(*seen))
     name = f"the rest of {samples.name}"
+    if isinstance(samples, PairSamples):
+        sizes = samples.end, samples.seq_len, samples.multiple
+        return PairSamples(name, samples.corpus, 0, *sizes, without=begins)
     if isinstance(samples, ChatSamples):
         return ChatSamples(name, samples.corpus, 0, samples.end, samples.seq_len, without=begins)
     return UnseenText(name, samples, (begins, ends), joins)

@@ -29,4 +29,4 @@ class ValidationData:
         masked = any(source.masked for source in self.sources)
         for first in range(0, count, rows):
             chosen = [(samples, index) for index in range(first, min(first + rows, count))]
-            yield stack(chosen, samples.seq_len, self.vocab_size, masked)
+            yield stack(chosen, self.vocab_size, masked)

@@ -19,6 +19,7 @@ from minitrain.nn.lm_head import Predictions
 from minitrain.runtime.world import Channel
 from minitrain.training.microbatches import Goal, MicrobatchRunner, StepSums
 from minitrain.training.objectives import NextToken, Objective, Term, is_next_token
+from minitrain.training.reference import Measure
 
 BITS = "bits_per_byte"
 
@@ -48,7 +49,8 @@ class Evaluator:
         for name, samples, batches in self._data.by_source(self._runner.plan.rows):
             # Bytes stand in for no tokenizer, and then say nothing of a file of ids.
             is_unknown = self._is_bytes and samples.corpus.manifest.get("ids")
-            measured = _WithBits(objective, None if is_unknown else self._bytes)
+            is_pairs = samples.corpus.manifest.get("pairs")  # half of which should get less likely
+            measured = _WithBits(objective, None if is_unknown or is_pairs else self._bytes)
             total, count = self._add_up(measured, map(objective.prepare, batches))
             totals.update(total)
             counts.update(count)
@@ -61,17 +63,23 @@ class Evaluator:
         runner, seq_len = self._runner, self._config.training.seq_len
         # Equal choices are scored once, so that they tie on any mesh. Sorting spares padding.
         requests = sorted({r for row in task.requests for r in row}, key=lambda r: (len(r[0]), r))
-        scores = torch.zeros(len(requests), dtype=torch.float64, device=runner.mesh.device)
         parts = runner.mesh.groups["sequence"].size()
         batches = request_batches(requests, runner.plan.rows, seq_len, parts)
-        # Each length would be compiled anew, for longer than the task takes.
-        with torch.compiler.set_stance("force_eager"):
-            self._add_up(_EachSequence(scores), batches)
-        if runner.mesh.rank("sequence"):  # the TP and CP ranks of a sequence all have its score
-            scores.zero_()
-        dist.all_reduce(scores)
+        scores = self.collect(lambda p, _: p.log_probs.double().sum(1), batches, (len(requests),))
         score_of = dict(zip(requests, scores.tolist()))
         return [[score_of[request] for request in row] for row in task.requests]
+
+    def collect(self, measure: Measure, batches: Iterable[Batch], shape: tuple[int, ...]) -> Tensor:
+        """What `measure` gives for each sequence, at the place `batch["request"]`."""
+        mesh = self._runner.mesh
+        scores = torch.zeros(shape, dtype=torch.float64, device=mesh.device)
+        # Each length would be compiled anew, for longer than the task takes.
+        with torch.compiler.set_stance("force_eager"):
+            self._add_up(_EachSequence(measure, scores), batches)
+        if mesh.rank("sequence"):  # the TP and CP ranks of a sequence all have its score
+            scores.zero_()
+        dist.all_reduce(scores)
+        return scores
 
     def _add_up(self, objective: Objective, batches: Iterable[Batch]) -> tuple[dict, dict]:
         """Each term's sum over all ranks, and its divisor."""
@@ -130,11 +138,11 @@ class _WithBits(Objective):
 
 
 class _EachSequence(NextToken):
-    """Also notes each sequence's log-likelihood in `scores`."""
+    """Also notes each sequence's measure in `scores`."""
 
-    def __init__(self, scores: Tensor) -> None:
-        self.scores = scores
+    def __init__(self, measure: Measure, scores: Tensor) -> None:
+        self.measure, self.scores = measure, scores
 
     def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
-        self.scores[batch["request"]] = predictions.log_probs.double().sum(1)
+        self.scores[batch["request"]] = self.measure(predictions, batch)
         return super().sums(predictions, batch)

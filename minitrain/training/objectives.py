@@ -4,6 +4,7 @@ each. Sums add up over microbatches and ranks, so the layout cannot change the r
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minitrain.batch import Batch, count_labels, count_rows
@@ -11,6 +12,7 @@ from minitrain.config import schema
 from minitrain.errors import ConfigError
 from minitrain.nn.lm_head import Predictions
 from minitrain.plugins import construct, import_named
+from minitrain.training.reference import Reference, answer_log_probs
 
 
 class Term(NamedTuple):
@@ -44,7 +46,38 @@ class NextToken(Objective):
         return {"loss": -predictions.log_probs.sum()}
 
 
-BUILT_IN = {"next_token": NextToken}
+class DPO(Objective):
+    """Direct preference optimization (Rafailov et al., 2023). Each sequence is one pair."""
+
+    terms: Mapping[str, Term] = {
+        "loss": Term("sequences"),
+        **dict.fromkeys(["margin", "accuracy", "chosen_log_ratio"], Term("sequences", weight=0)),
+    }
+
+    def __init__(self, beta: float = 0.1) -> None:
+        self.beta, self.reference = beta, Reference()
+
+    def prepare(self, batch: Batch) -> Batch:
+        return batch | {"reference": self.reference.look_up(batch)}
+
+    def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
+        chosen, rejected = (answer_log_probs(predictions, batch) - batch["reference"]).unbind(1)
+        margins = chosen - rejected  # [B]
+        return {
+            "loss": -F.logsigmoid(self.beta * margins).sum(),
+            "margin": margins.sum(),
+            "accuracy": (margins > 0).double().sum(),
+            "chosen_log_ratio": chosen.sum(),
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"keys": self.reference.keys, "log_probs": self.reference.log_probs}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.reference = Reference(state["keys"], state["log_probs"])
+
+
+BUILT_IN = {"next_token": NextToken, "dpo": DPO}
 
 
 def is_next_token(objective: Objective) -> bool:
@@ -59,7 +92,8 @@ def build_objective(settings: schema.Objective) -> Objective:
         raise ConfigError(
             f'objective.name = "{settings.name}" is not a subclass of minitrain.training.Objective.'
         )
-    return construct("objective", cls, (), settings.options)
+    options = settings.options if settings.beta is None else {"beta": settings.beta}
+    return construct("objective", cls, (), options)
 
 
 def check_objective(objective: Objective) -> None:

@@ -96,7 +96,10 @@ def describe_layout(
         lines.append(
             ("stages", f"{config.parallelism.pipeline_parallel_schedule}: {layers} layers")
         )
-    lines.append(("batch", f"{plan.describe()}; {config.training.seq_len} tokens each"))
+    each = (
+        "each a pair of up to 2 x {} tokens" if config.objective.name == "dpo" else "{} tokens each"
+    )
+    lines.append(("batch", f"{plan.describe()}; {each.format(config.training.seq_len)}"))
     for stage in config.training.batch_ramp:
         lines.append(("", f"{stage.global_batch_size} sequences up to step {stage.until_step}"))
     if config.training.global_batch_size < 0:

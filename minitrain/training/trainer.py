@@ -35,7 +35,14 @@ from minitrain.training.evaluation import Evaluator, accuracies
 from minitrain.training.memory import require_memory
 from minitrain.training.metrics import Metrics
 from minitrain.training.microbatches import Goal, MicrobatchRunner
-from minitrain.training.objectives import Objective, build_objective, check_objective, is_next_token
+from minitrain.training.objectives import (
+    DPO,
+    Objective,
+    build_objective,
+    check_objective,
+    is_next_token,
+)
+from minitrain.training.reference import Reference
 from minitrain.training.step import StepAccounts, StepResult
 from minitrain.training.summary import announce
 from minitrain.training.wandb_writer import require_wandb
@@ -265,6 +272,8 @@ class Trainer:
     @objective.setter
     def objective(self, objective: Objective) -> None:
         check_objective(objective)
+        if isinstance(objective, DPO) and isinstance(old := vars(self).get("_objective"), DPO):
+            objective.reference = old.reference  # the starting model may be gone by now
         self._objective = objective
         self._checkpoints.state.added.pop("objective", None)
         if hasattr(objective, "state_dict"):
@@ -327,6 +336,12 @@ class Trainer:
         self._evaluator = Evaluator(
             config, self._runner, world.control, self.data.validation, self.data.tokenizer
         )
+        if isinstance(objective, DPO) and resumed:
+            with world.control.together():
+                objective.reference.require(self.data.sources, vocab_size)
+        elif isinstance(objective, DPO):
+            sizes, collect = (self.plan.rows, vocab_size), self._evaluator.collect
+            objective.reference = Reference.compute(self.data.sources, *sizes, collect)
         self._accounts = StepAccounts(self._runner, self.info, world.control)
         self._accounts.reset(self.progress.step + 1)
         self._loader = Loader(self.data, self.plan.rows, self.progress.position)

@@ -91,9 +91,8 @@ def log_line(step: int, steps: int, scalars: Scalars, own: Scalars) -> None:
         parts[-1] += f", perplexity {scalars['val_perplexity']:.2f}"
     if "val_bits_per_byte" in scalars:
         parts[-1] += f", {scalars['val_bits_per_byte']:.4f} bits per byte"
-    apart = [
-        name for name in scalars if name.startswith(("val_loss/", "val_acc/", "val_acc_norm/"))
-    ]
+    shown = ("val_loss/", "val_acc/", "val_acc_norm/", "val_margin", "val_accuracy")
+    apart = [name for name in scalars if name.startswith(shown)]
     parts += [f"{name} {scalars[name]:.4f}" for name in apart if name not in own]
     parts += [f"{name} {value:.4g}" for name, value in own.items()]
     for name, used in _sources(scalars).items():

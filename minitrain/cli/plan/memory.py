@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from minitrain import torch_private
-from minitrain.batch import BatchPlan
+from minitrain.batch import BatchPlan, widest
 from minitrain.checks.probe import AnyKeys
 from minitrain.config import Config
 from minitrain.models import Decoder, build_model
@@ -91,7 +91,7 @@ def _kept_by_layers(
     model: Decoder, config: Config, dims: ParallelDims, plan: BatchPlan, dtype: torch.dtype
 ) -> tuple[int, int]:
     """Bytes kept for one microbatch, and those of the largest layer that is recomputed."""
-    tokens = plan.most_rows * config.training.seq_len // dims.cp
+    tokens = plan.most_rows * widest(config) // dims.cp
     hidden = tokens * model.config.hidden_size * dtype.itemsize
     kept, passing = hidden // dims.tp, 0
     by_kind: dict[tuple, int] = {}
@@ -118,7 +118,7 @@ def _kept_by_loss(
     """The loss's two gradients and the final norm's result; then one chunk of logits."""
     if model.lm_head is None:
         return 0, 0
-    tokens = plan.most_rows * config.training.seq_len // dims.cp
+    tokens = plan.most_rows * widest(config) // dims.cp
     hidden = tokens * model.config.hidden_size * dtype.itemsize
     ids = math.ceil(model.config.vocab_size / dims.tp)
     chunk = min(tokens, CHUNK_TOKENS["cpu" if config.job.device == "cpu" else "cuda"])
@@ -132,7 +132,7 @@ def _kept_by_block(
     model: Decoder, number: int, config: Config, sequences: int, dtype: torch.dtype
 ) -> int:
     """Run an uncut, uncompiled block, and count what is still alive after it."""
-    shape, settings = (sequences, config.training.seq_len), config.activation_checkpoint
+    shape, settings = (sequences, widest(config)), config.activation_checkpoint
     with torch_private.shapes_only():
         with torch.device("meta"):
             block = part_builders(model.spec, model.config, model.mtp_layers)[

@@ -39,8 +39,10 @@ def step(trainer: Trainer, look: Look) -> None:
     """One step on a batch with uneven labels."""
     batch = trainer.next_batch()
     ids = batch["input_ids"]
-    batch["labels"] = batch["labels"].masked_fill(ids % 4 == 0, NO_LABEL)
-    if trainer.config.data.document_masks:
+    is_pairs = trainer.config.objective.name == "dpo"  # uneven already, and known by content
+    if not is_pairs:
+        batch["labels"] = batch["labels"].masked_fill(ids % 4 == 0, NO_LABEL)
+    if trainer.config.data.document_masks and not is_pairs:
         columns = torch.arange(ids.shape[1])
         batch["positions"] = columns - (columns * (ids % 8 == 0)).cummax(1).values
     for key in extra_keys_file(trainer.config).read_text(encoding="utf-8").splitlines():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import json
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from minitrain.config.schema import (
     Profiling,
     Validation,
 )
+from minitrain.data.corpus import MANIFEST, VERSION, Corpus, write_arrays
+from minitrain.data.tokenizer import BYTES
 from minitrain.models import Decoder, build_model
 from minitrain.models.choose import BUILT_IN
 from minitrain.models.decoder import count_parameters
@@ -70,7 +73,11 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
     tokens = np.random.default_rng(0).integers(
         architecture.vocab_size, size=STEPS * sequences * seq_len + 1
     )
-    np.save(folder / "tokens.npy", tokens)
+    np.save(dataset := folder / "tokens.npy", tokens)
+    if config.objective.name == "dpo":
+        _write_pairs(
+            dataset := folder / "pairs", STEPS * sequences, seq_len, architecture.vocab_size
+        )
 
     architecture = dataclasses.replace(architecture, token_ids={})
     name = next((name for name, spec in BUILT_IN.items() if spec is model.spec), config.model.name)
@@ -89,7 +96,7 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
         "job.device": "cpu",
         "objective.mtp_layers": model.mtp_layers or None,
         "job.print_config": False,
-        "training.dataset": str(folder / "tokens.npy"),
+        "training.dataset": str(dataset),
         **dict.fromkeys(REPLACES),
         "training.steps": STEPS,
         "training.batch_ramp": [],
@@ -105,6 +112,19 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
             config, Decoder(model.spec, architecture, model.mtp_layers)
         )
     return with_settings(bare, settings), notes
+
+
+def _write_pairs(folder: Path, count: int, seq_len: int, vocab_size: int) -> None:
+    """Random pairs of uneven lengths, as `minitrain prepare` would store them."""
+    random = np.random.default_rng(0)
+    lengths = random.integers(seq_len // 2 + 1, seq_len + 1, size=2 * count)
+    tokens = random.integers(vocab_size, size=lengths.sum())
+    trained = np.concatenate([np.arange(length) >= length // 2 for length in lengths])
+    pairs = Corpus(tokens, lengths.cumsum() - lengths, trained, {"ids": True, "pairs": True})
+    folder.mkdir()
+    manifest = write_arrays(folder, [pairs], vocab_size, None)
+    manifest |= {"version": VERSION, "tokenizer_name": BYTES}
+    (folder / MANIFEST).write_text(json.dumps(manifest))
 
 
 def _patterns_that_match(config: Config, model: Decoder) -> dict[str, Any]:
