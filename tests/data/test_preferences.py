@@ -1,0 +1,110 @@
+"""Preference records, from their forms to the batch."""
+
+import json
+import re
+
+import pytest
+
+from minitrain.cli import prepare
+from minitrain.data import preview
+from minitrain.errors import ConfigError, DataError
+
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}</s>;{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+)
+ASK, YES, NO = (
+    {"role": role, "content": content}
+    for role, content in [("user", "Q"), ("assistant", "yes"), ("assistant", "no")]
+)
+PAIR = {"prompt": "Q ", "chosen": "yes", "rejected": "no"}
+ASKED = "<|turn|>user:Q</s>;<|turn|>assistant:"
+AS_CHAT = [ASKED + "[[yes</s>;]]", ASKED + "[[no</s>;]]"]
+AS_TEXT = ["Q [[yes</s>]]", "Q [[no</s>]]"]
+FORMS = {
+    "messages": ({"prompt": [ASK], "chosen": [YES], "rejected": [NO]}, AS_CHAT),
+    "no prompt": ({"chosen": [ASK, YES], "rejected": [ASK, NO]}, AS_CHAT),
+    "repeated": ({"prompt": [ASK], "chosen": [ASK, YES], "rejected": [ASK, NO]}, AS_CHAT),
+    "UltraFeedback": (
+        {"prompt": "Q", "chosen": [ASK, YES], "rejected": [ASK, NO], "messages": [ASK, YES]},
+        AS_CHAT,
+    ),
+    "CSV": ({"prompt": "Q", "chosen": json.dumps([YES]), "rejected": json.dumps([NO])}, AS_CHAT),
+    "history": (
+        {"chosen": [ASK, NO, ASK, YES], "rejected": [ASK, NO, ASK, NO]},
+        [ASKED + "no</s>;" + line for line in AS_CHAT],
+    ),
+    "strings": (PAIR, AS_TEXT),
+    "question": ({"question": "Q ", "chosen": "yes</s>", "rejected": "no"}, AS_TEXT),
+    "strings, no prompt": ({"chosen": "Q yes", "rejected": "Q no"}, AS_TEXT),
+    "strings, repeated": ({"prompt": "Q ", "chosen": "Q yes", "rejected": "Q no"}, AS_TEXT),
+}
+
+
+@pytest.fixture
+def pairs(load, jsonl):
+    def pairs(records, seq_len=64, **keys):
+        return load(jsonl(records), seq_len, objective__name="dpo", **keys)
+
+    return pairs
+
+
+def shown(data, count):
+    return [preview.lines(data.batch(n, 1), data.tokenizer) for n in range(count)]
+
+
+def test_each_form_gives_the_two_documents(pairs, chat_folder, caplog):
+    records, expected = zip(*FORMS.values())
+    data = pairs(records, model__hf_assets_path=chat_folder(TEMPLATE))
+    assert dict(zip(FORMS, shown(data, len(FORMS)))) == dict(zip(FORMS, expected))
+    assert "get no chat template" in caplog.text
+
+
+def test_pairs_that_are_left_out_are_counted(pairs, caplog):
+    bad = [{"rejected": "yes"}, {"chosen": None}, {"prompt": None}, {"rejected": "n" * 7}]
+    data = pairs([*(PAIR | change for change in bad), PAIR | {"chosen": "y" * 6}], seq_len=8)
+    assert data.record["samples"] == [1]
+    assert shown(data, 1) == [["Q [[yyyyyy]]", "Q [[no]]"]]
+    for words in ("the same: 1", "lack an answer: 1", "one prompt: 1", "1 of 2 pairs are too long"):
+        assert words in caplog.text
+
+
+def test_a_batch_is_as_wide_as_its_longest_pair_needs(pairs):
+    records = [PAIR | {"chosen": "y" * n, "rejected": "n" * n} for n in (1, 30, 31, 97)]
+    data = pairs(records, 99, parallelism__tensor_parallel_degree=3)
+    widths = [data.batch(0, rows)["input_ids"].shape[1] for rows in (1, 2, 3, 4)]
+    assert widths == [18, 66, 96, 198]
+
+
+def test_no_limit_parts_a_pair(pairs):
+    data = pairs([PAIR] * 4, data__max_tokens=34, validation__enable=True, validation__fraction=0.1)
+    assert [(samples.count, samples.end) for samples in data.sources] == [(2, 18), (1, 27)]
+
+
+def test_data_and_objective_must_agree(pairs, load, jsonl, tmp_path, caplog):
+    use_dpo, needs = re.escape('set objective.name = "dpo"'), '"dpo" needs records with "chosen"'
+    with pytest.raises(DataError, match=use_dpo):
+        load(jsonl([PAIR]))
+    load(jsonl([PAIR | {"text": "some text"}]))
+    assert '"chosen" and "rejected" are not used' in caplog.text
+
+    flags = [f"--training.dataset={jsonl([PAIR])}", "--objective.name=dpo"]
+    prepare.main([*flags, f"--output={tmp_path / 'prepared'}"])
+    assert shown(load(tmp_path / "prepared", 8, objective__name="dpo"), 1)[0][1] == "Q [[no]]"
+    with pytest.raises(DataError, match=use_dpo):
+        load(tmp_path / "prepared")
+    prepare.main([flags[0], "--data.text_column=chosen", f"--output={tmp_path / 'prepared'}"])
+    for dataset in ("builtin", tmp_path / "prepared", jsonl(["a text"])):
+        with pytest.raises(DataError, match=needs):
+            load(dataset, objective__name="dpo")
+    with pytest.raises(DataError, match="text_column"):
+        pairs([PAIR], data__text_column="chosen")
+
+
+def test_settings_without_effect_are_refused(pairs, load):
+    with pytest.raises(ConfigError, match=r"objective\.beta = 0\.1 does nothing"):
+        load(objective__beta=0.1)
+    with pytest.raises(ConfigError, match=r"objective\.mtp_weight"):
+        pairs([PAIR], objective__mtp_weight=0.1)
+    with pytest.raises(ConfigError, match=r"objective\.options"):
+        pairs([PAIR], objective__options={"beta": 1})
