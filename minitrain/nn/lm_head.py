@@ -67,7 +67,8 @@ class OutputHead(nn.Linear):
         else:
             log_probs, logsumexp = _Recomputed.apply(hidden, flat, self, *self.parameters())
             loss = _summed_loss(log_probs, logsumexp, z_loss_weight)
-        return Predictions(loss, log_probs.view_as(labels), logsumexp.view_as(labels))
+        # Copies, since FSDP2 warns of an output that is a view.
+        return Predictions(loss, *(x.view_as(labels).clone() for x in (log_probs, logsumexp)))
 
 
 def exponentiate_(logits: Tensor, peak: Tensor) -> Tensor:
