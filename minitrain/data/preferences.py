@@ -166,8 +166,8 @@ def _join_strings(side: Conversation, tokenizer: Tokenizer, notes: Notes) -> Cha
 def _encode(block: list[tuple[Chat, bool]], tokenizer: Tokenizer) -> Corpus:
     """Each side comes with whether it is a string, which still lacks its begin and end tokens."""
     corpus = encode_chats([side for side, _ in block], tokenizer)
-    assert corpus.trained is not None
-    tokens, trained = (np.split(x, corpus.starts[1:]) for x in (corpus.tokens, corpus.trained))
+    tokens = np.split(np.asarray(corpus.tokens), corpus.starts[1:])
+    trained = np.split(np.asarray(corpus.trained), corpus.starts[1:])
     for number in (number for number, (_, is_string) in enumerate(block) if is_string):
         before, after = tokenizer.document_start, tokenizer.document_end
         after = [] if tokens[number][-1:].tolist() == after else after
