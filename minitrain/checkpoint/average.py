@@ -2,15 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.reader import Reader
 from minitrain.checkpoint.resume import Start
 from minitrain.errors import CheckpointError
+from minitrain.models.adapter import Read
 from minitrain.models.info import ModelInfo
 
 logger = logging.getLogger(__name__)
@@ -39,16 +38,16 @@ def _vocabulary(reader: Reader) -> str | None:
     return tokenizer.identity(chat=False) if (tokenizer := reader.tokenizer()) else None
 
 
-def read_mean(tensors: Mapping[str, Tensor], folders: Sequence[Path]) -> None:
+def read_mean(reads: Sequence[Read], tensors: Mapping[str, Tensor]) -> None:
     """Fill `tensors`, rounding to their dtype once. Integer buffers are the last one's."""
-    read_tensors(tensors, folders[-1])
-    if len(folders) == 1:
+    reads[-1](tensors)
+    if len(reads) == 1:
         return
     floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     means = {name: torch.zeros_like(t, dtype=torch.float32) for name, t in floats.items()}
     values = {name: torch.empty_like(mean) for name, mean in means.items()}
-    for count, folder in enumerate(folders, 1):
-        read_tensors(values, folder)
+    for count, read in enumerate(reads, 1):
+        read(values)
         for name, mean in means.items():
             mean.lerp_(values[name], 1 / count)  # unlike a sum, it keeps a frozen weight's bits
     for name, mean in means.items():

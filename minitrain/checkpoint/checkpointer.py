@@ -53,7 +53,7 @@ class Checkpointer:
         self.saver = Saver(self._store, self._world, self._settings.keep_latest_k, data.tokenizer)
 
     def replace_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        self.state = State(self.state.outline, self.state.model, optimizer, self.state.added)
+        self.state = dataclasses.replace(self.state, optimizer=optimizer)
         self._optimizer_assigned, self._known_to_save = True, False
         if start := self._waiting:
             differences = self._world.control.gather(restore.other_optimizer(start, self.state))
@@ -96,6 +96,7 @@ class Checkpointer:
 
     def save(self, progress: Progress, run_id: str, config: dict[str, Any], wait: bool) -> None:
         contents = self.state.contents(self._world.control, self._dims.pp)
+        adapter: Any = self.state.outline.adapter
         manifest = Manifest(
             progress=dataclasses.replace(progress),
             run_id=run_id,
@@ -104,6 +105,8 @@ class Checkpointer:
             model=self.state.outline.hf_config,
             data=self._data.record | {"phase": dataclasses.asdict(self._data.phase)},
             optimizer_assigned=self._optimizer_assigned,
+            adapter=adapter and dataclasses.asdict(adapter),
+            base=self.state.base,
             **contents._asdict(),
         )
         self.saver.save(self.state.tensors(), manifest, background=not wait)

@@ -50,6 +50,10 @@ class Manifest:
     """The optimizer's class for each parameter, where that is not AdamW."""
     optimizer_assigned: bool = False
     """Whether a script gave the trainer its optimizer, and not the config."""
+    adapter: dict[str, Any] | None = None
+    """Under LoRA, the fields of `models.adapter.Adapter`."""
+    base: dict[str, str] | None = None
+    """The pretrained model that has the tensors which the adapter does not hold."""
 
     def write(self, folder: Path) -> None:
         table = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

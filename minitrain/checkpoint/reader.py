@@ -1,14 +1,22 @@
 """Open a checkpoint from one process, outside any run."""
 
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
+from minitrain.checkpoint.base import describe_base, require_base
+from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from minitrain.checkpoint.save import TOKENIZER_FOLDER
 from minitrain.checkpoint.store import Store, is_checkpoint
 from minitrain.data import Tokenizer
-from minitrain.errors import CheckpointError, listed
+from minitrain.errors import CheckpointError, ConfigError, listed
 from minitrain.hf.config import mtp_layers_in
+from minitrain.hf.load import Pretrained
 from minitrain.models import Decoder
+from minitrain.models.adapter import Adapter, Read
 from minitrain.models.choose import BUILT_IN, spec_for_type
 
 
@@ -21,10 +29,13 @@ def find_checkpoint(path: Path) -> Path | None:
 
 
 class Reader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, base: str | None = None) -> None:
+        """`base` is where the base of a LoRA checkpoint is now, if it has moved."""
         if (folder := find_checkpoint(path)) is None:
             raise CheckpointError(f"There is no checkpoint at {path}. Give a step-N folder.")
-        self.folder, self.manifest = folder, Manifest.read(folder)
+        self.folder, self.manifest, self._base = folder, Manifest.read(folder), base
+        if base and not self.manifest.base:
+            raise CheckpointError(f"{folder} holds all its weights, and needs no base.")
 
     def verify(self) -> None:
         if faults := self.manifest.damage(self.folder, self.manifest.files):
@@ -37,7 +48,30 @@ class Reader:
         spec = spec_for_type(name, table["model_type"], source)
         model = Decoder(spec, spec.config_class.from_hf(table, source), mtp_layers_in(table))
         model.custom_name = None if name in BUILT_IN else name
-        return model
+        return (
+            model.with_adapter(Adapter(**adapter)) if (adapter := self.manifest.adapter) else model
+        )
+
+    def weights(self, model: Decoder) -> Read:
+        """`model` is from `meta_model`, and not yet cut."""
+        if not (stored := self.manifest.base):
+            return partial(read_tensors, folder=self.folder)
+        name = self._base or stored["name"]
+        try:
+            base = Pretrained(name, model, [*self.manifest.tensors])
+        except ConfigError as error:
+            raise CheckpointError(
+                f"{self.folder} needs its base: {error}\nIf it has moved, give it with --base."
+            ) from None
+        require_base(self.folder, stored, describe_base(name, [base.digest()]))
+
+        def read(tensors: Mapping[str, Tensor]) -> None:
+            own = {k: tensor for k, tensor in tensors.items() if k in self.manifest.tensors}
+            base.read({k: tensor for k, tensor in tensors.items() if k not in own})
+            if own:
+                read_tensors(own, self.folder)
+
+        return read
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self.folder / TOKENIZER_FOLDER

@@ -24,7 +24,8 @@ def load(start: Start, state: State, world: World) -> None:
     with world.storage.together():
         state.check()
         lacking = set(start.lacking(state.outline))
-        read_tensors({k: v for k, v in state.weights().items() if k not in lacking}, start.folder)
+        weights = {k: v for k, v in state.own_weights().items() if k not in lacking}
+        read_tensors(weights, start.folder)
     if not (start.weights_only or start.manifest.optimizer_assigned):
         load_optimizer(start, state, world)
 

@@ -1,5 +1,7 @@
 """Choose the checkpoint that a run starts from, and check that it fits."""
 
+import dataclasses
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +15,7 @@ from minitrain.checkpoint.store import DAMAGE_NOTE, Store, is_checkpoint
 from minitrain.config.schema import Checkpoint
 from minitrain.errors import CheckpointError, listed
 from minitrain.hf.config import CUSTOM_NAME, mtp_layers_in
+from minitrain.models.adapter import FACTORS
 from minitrain.models.info import ModelInfo
 from minitrain.patterns import NAME_THE_NEW, matches
 from minitrain.runtime.world import World
@@ -41,16 +44,36 @@ class Start:
 
     def lacking(self, info: ModelInfo) -> list[str]:
         """The model's tensors that are absent here, or have another form."""
+        wanted, stored = declare_tensors(info, None), self._weights(info)
+        return [name for name in wanted if stored.get(name) != wanted[name]]
+
+    def _weights(self, info: ModelInfo) -> dict[str, Any]:
+        stored = {k: v for k, v in self.manifest.tensors.items() if kind_of(k) == "weights"}
         wanted = declare_tensors(info, None)
-        return [name for name in wanted if self.manifest.tensors.get(name) != wanted[name]]
+        for name in info.base_names:  # these may be in the base, or in another compute dtype
+            if self.manifest.base or stored.get(name, {}).get("shape") == wanted[name]["shape"]:
+                stored[name] = wanted[name]
+        return stored
+
+    def _check_adapter(self, info: ModelInfo, advice: str) -> None:
+        was, now = self.manifest.adapter, info.adapter and dataclasses.asdict(info.adapter)
+        if was == now or (self.weights_only and not was):
+            return
+        tables = ((x["targets"] | x["whole"]) if x else {} for x in (was, now))
+        changes = _differences(next(tables), next(tables), lambda x: json.dumps(x or "not adapted"))
+        raise CheckpointError(
+            f"{self.folder} was trained with other [lora] settings: as [rank, alpha], "
+            f"{listed(changes, limit=3)}.\n{advice} `minitrain export` merges an adapter."
+        )
 
     def check_model(
         self, outline: ModelInfo, new: Sequence[str] = (), seq_len: int = 0, advice: str = _RESTORE
     ) -> None:
         """If only weights are taken, those that match a pattern in `new` may be lacking."""
-        stored = {k: v for k, v in self.manifest.tensors.items() if kind_of(k) == "weights"}
-        wanted = declare_tensors(outline, None)
-        if self.weights_only:  # multi-token layers may come and go
+        self._check_adapter(outline, advice)
+        stored, wanted = self._weights(outline), declare_tensors(outline, None)
+        if self.weights_only:  # adapters may come, and multi-token layers come and go
+            new = [*new, *[FACTORS] * bool(outline.adapter)]
             own = outline.config.num_hidden_layers
             if self.manifest.model["num_hidden_layers"] == own:
                 counts = sorted([mtp_layers_in(self.manifest.model), outline.mtp_layers])

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
+from minitrain.checkpoint.base import Base
 from minitrain.checkpoint.values import flatten
 from minitrain.errors import CheckpointError
 from minitrain.models import Decoder
@@ -73,6 +74,7 @@ class State:
     model: Decoder
     optimizer: torch.optim.Optimizer
     added: dict[str, Stateful] = field(default_factory=dict)
+    base: Base | None = None
     _first_groups: list[dict[str, Any]] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
@@ -81,13 +83,22 @@ class State:
     def weights(self) -> dict[str, Tensor]:
         return {name: tensor.detach() for name, tensor in self.model.tensors().items()}
 
+    def own_weights(self) -> dict[str, Tensor]:
+        """Without those that a pretrained base has."""
+        return self._without_base(self.weights())
+
+    def _without_base(self, table: dict[str, Any]) -> dict[str, Any]:
+        left_out = self.outline.base_names if self.base else ()
+        return {name: value for name, value in table.items() if name not in left_out}
+
     def tensors(self) -> dict[str, Tensor]:
         return self._flattened()[0]
 
     def declared(self) -> Declared:
         """What is known of the whole model's tensors without asking other ranks."""
         is_adamw = isinstance(self.optimizer, AdamW)
-        return declare_tensors(self.outline, self.optimizer.state_dtype if is_adamw else None)  # type: ignore[attr-defined]
+        state_dtype = self.optimizer.state_dtype if is_adamw else None  # type: ignore[attr-defined]
+        return self._without_base(declare_tensors(self.outline, state_dtype))
 
     def optimized(self) -> Iterator[tuple[str, Tensor, torch.optim.Optimizer]]:
         """Each parameter with its name and its optimizer."""
@@ -123,7 +134,7 @@ class State:
         return Contents(*whole)
 
     def _flattened(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        tensors, values = self.weights(), {}
+        tensors, values = self.own_weights(), {}
         for name, parameter, owner in self.optimized():
             state = dict(owner.state.get(parameter, {}))
             if state and isinstance(owner, MomentOptimizer):

@@ -63,6 +63,12 @@ class ModelAsBuilt:
                 "reduced, trained or saved. Build it in the block of a ModelSpec, and to start "
                 "from pretrained weights, name its parameters in model.new_parameters."
             )
+        if adapter := self._model.adapter:
+            for name in (k for k, p in now.items() if p.requires_grad and not adapter.holds(k)):
+                return ConfigError(
+                    f"{name} is of LoRA's base, which is not saved, so it cannot be thawed. Name "
+                    "its module in lora.modules_to_save."
+                )
         for name, forward in self._forwards.items():
             if self._wrapped[name].forward is not forward:
                 return ConfigError(

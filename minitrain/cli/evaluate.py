@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from minitrain.batch import BatchPlan
-from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.reader import Reader, find_checkpoint
 from minitrain.checks.watchdog import Watchdog
 from minitrain.cli.train import start_ranks
@@ -56,7 +55,7 @@ def evaluate(arguments: list[str]) -> dict[str, Any]:
     # A run that is still going may finish a checkpoint while the ranks start.
     path = world.control.from_first(find_checkpoint(options.path))
     with (watch := Watchdog(on_gpu=world.device.type == "cuda")).phase("evaluation"):
-        evaluator = _load(config, path, world, watch)
+        evaluator = _load(config, path, world, watch, options.base)
         objective = build_objective(config.objective)
         scalars = evaluator.validate(objective) if config.validation.enable else {}
         questions = {}
@@ -89,6 +88,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.add_argument("path", help="a step-N or dump folder, a Hugging Face folder or a hub id")
     parser.add_argument("--task", action="append", help="a file or a hub dataset of questions")
     parser.add_argument("--config", help="take the data and the tasks from here, not from the run")
+    parser.add_argument("--base", help="where a LoRA checkpoint's base is, if it has moved")
     parser.add_argument("--output", type=Path, help="a JSON file for each choice's log-likelihood")
     if arguments and arguments[0].startswith("--") and arguments[0] != "--help":
         parser.error("PATH comes first")  # or a key's value would be taken for it
@@ -139,18 +139,20 @@ def _only(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key.startswith(keys)}
 
 
-def _load(config: Config, checkpoint: Path | None, world: World, watch: Watchdog) -> Evaluator:
+def _load(
+    config: Config, checkpoint: Path | None, world: World, watch: Watchdog, base: str | None
+) -> Evaluator:
     """The model on its mesh, with no optimizer and no dump folder."""
     mesh = world.mesh(dims := ParallelDims.of(config.parallelism, world.size))
     dtype = world.compute_dtype(config.training.mixed_precision_param)
     with world.control.together():
-        plan, reader = BatchPlan.of(config, dims.dp), checkpoint and Reader(checkpoint)
+        plan, reader = BatchPlan.of(config, dims.dp), checkpoint and Reader(checkpoint, base)
         if reader:
-            model = reader.meta_model(config.model.name)
+            read = reader.weights(model := reader.meta_model(config.model.name))
             stored = None if config.model.hf_assets_path else reader.tokenizer()
         else:
             model, stored = build_model(config.model), None
-            pretrained = Pretrained(str(config.model.from_pretrained), model)
+            read = Pretrained(str(config.model.from_pretrained), model).read
         tokenizer, vocab_size = stored or load_tokenizer(config), model.config.vocab_size
         recorded = reader.manifest.data if reader else None
         data = load_validation(config, tokenizer, vocab_size, plan.rows, recorded)
@@ -165,10 +167,7 @@ def _load(config: Config, checkpoint: Path | None, world: World, watch: Watchdog
         allocate(model, world.device)
         if reader and world.rank == 0:
             reader.verify()
-        if reader:
-            read_tensors({name: t.detach() for name, t in model.tensors().items()}, reader.folder)
-        else:
-            pretrained.load_into(model)
+        read({name: tensor.detach() for name, tensor in model.tensors().items()})
     name, precision = checkpoint or config.model.from_pretrained, str(dtype).removeprefix("torch.")
     logger.info("%s, in %s, with training.seq_len = %d", name, precision, config.training.seq_len)
     return evaluator

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.reader import Reader, find_checkpoint
 from minitrain.config import from_settings
 from minitrain.data import Tokenizer, load_tokenizer
@@ -33,6 +32,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tokenizer", help="a folder or hub id, if the model has none")
     parser.add_argument("--model", default="llama3", help="package.module:SPEC of your own model")
+    parser.add_argument("--base", help="where a LoRA checkpoint's base is, if it has moved")
     options = parser.parse_args(arguments)
     if not (options.temperature >= 0 and 0 < options.top_p <= 1 and options.max_new_tokens >= 0):
         parser.error("needs --temperature >= 0, --top-p in (0, 1] and --max-new-tokens >= 0")
@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> None:
         parser.error("--seed must be at least 0 and below 2**64")
 
     check_unicode("--prompt", options.prompt)
-    model, tokenizer = _load(options.path, options.model, options.tokenizer)
+    model, tokenizer = _load(options.path, options.model, options.tokenizer, options.base)
     if tokenizer.name == BYTES:
         logger.warning(
             "%s has no tokenizer, so ids are read as bytes. See --tokenizer.", options.path
@@ -63,14 +63,17 @@ def main(arguments: list[str]) -> None:
     print()
 
 
-def _load(path: str, name: str, tokenizer_path: str | None) -> tuple[Decoder, Tokenizer]:
+def _load(
+    path: str, name: str, tokenizer_path: str | None, base: str | None
+) -> tuple[Decoder, Tokenizer]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     settings = {"model.name": name, "model.hf_assets_path": tokenizer_path}
     if find_checkpoint(Path(path)):
-        reader = Reader(Path(path))
+        reader = Reader(Path(path), base)
         reader.verify()
-        allocate(model := reader.meta_model(), device)
-        read_tensors({key: t.detach() for key, t in model.tensors().items()}, reader.folder)
+        read = reader.weights(model := reader.meta_model())
+        allocate(model, device)
+        read({key: tensor.detach() for key, tensor in model.tensors().items()})
         stored = None if tokenizer_path else reader.tokenizer()
         return model.eval(), stored or load_tokenizer(from_settings(settings))
     if Path(path, "hf").is_dir():  # a dump folder with only its export

@@ -31,6 +31,10 @@ def main(arguments: list[str]) -> None:
             f"{progress.step} ({progress.position:,} sequences, {progress.tokens_seen:,} tokens)",
         ),
         ("model", f"{manifest.model['model_type']}, {manifest.model['num_hidden_layers']} layers"),
+        (
+            "base",
+            "{name}, fingerprint {fingerprint}".format(**manifest.base) if manifest.base else "",
+        ),
         ("mesh", f"{dims.world_size} rank(s): {dims.describe()}"),
         ("data", f"fingerprint {manifest.data['fingerprint']}"),
         *(

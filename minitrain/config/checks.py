@@ -39,6 +39,15 @@ def check_across_keys(config: Config) -> None:
     if config.objective.mtp_layers and not config.objective.mtp_weight:
         raise ConfigError("objective.mtp_layers does nothing while objective.mtp_weight is 0.")
 
+    lora = config.lora
+    given = [key for key in ("rank", "alpha", "targets", "modules_to_save") if getattr(lora, key)]
+    if given and lora.from_pretrained:
+        raise ConfigError(f"lora.{given[0]} comes from lora.from_pretrained. Keep one of them.")
+    if given and not lora.rank:
+        raise ConfigError(f"lora.{given[0]} does nothing while lora.rank is 0.")
+    if (lora.rank or lora.from_pretrained) and config.objective.mtp_weight:
+        raise ConfigError("An adapter has no place for objective.mtp_weight's layers. Set it to 0.")
+
     if config.data.sources and config.training.dataset != "builtin":
         raise ConfigError("training.dataset and data.sources are both set. Keep one of them.")
 

@@ -61,6 +61,8 @@ def from_settings(settings: Mapping[str, Any]) -> Config:
     for key, value in torchtitan.drop_lacking(dict(_flatten(settings))).items():
         if key not in KEYS and not key.startswith(tuple(f"{t}." for t in OPEN_TABLES)):
             raise ConfigError(f"{key} is not a known key. {_advice(key)}")
+        if key == "lora.targets" and type(value) is str:  # PEFT takes one name without a list
+            value = [value]
         *path, last = key.split(".")
         if len(path) > MOST_NESTING:
             raise ConfigError(f"{key[:60]}... has over {MOST_NESTING} parts, which is the limit.")

@@ -108,6 +108,20 @@ class Objective:
 
 
 @dataclass(frozen=True)
+class LoRA:
+    rank: Annotated[int, Bound("from 0 to 4096", lambda value: 0 <= value <= 4096)] = 0
+    """PEFT's `r`. Above 0, the model is frozen and low-rank adapters are trained."""
+    alpha: Positive | None = None
+    """PEFT's `lora_alpha`: an adapter's output is scaled by alpha / rank. Unset: 8."""
+    targets: tuple[str, ...] = ()
+    """PEFT's `target_modules`, such as `q_proj`. Empty: `all-linear`, routed experts included."""
+    modules_to_save: tuple[str, ...] = ()
+    """Modules that are trained whole beside the adapters, such as `embed_tokens` for new tokens."""
+    from_pretrained: Place | None = None
+    """A PEFT adapter's folder or hub id, which gives all of the above and the starting weights."""
+
+
+@dataclass(frozen=True)
 class Source:
     """One entry of `data.sources`. Keys left unset take their value from `[data]`."""
 
@@ -399,3 +413,4 @@ class Config:
     debug: Debug = Debug()
     objective: Objective = field(default_factory=Objective)
     evaluation: Evaluation = Evaluation()
+    lora: LoRA = LoRA()

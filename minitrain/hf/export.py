@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,15 +14,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minitrain.checkpoint.average import read_mean
-from minitrain.checkpoint.dcp_io import explained, pieces_of, write_pieces
+from minitrain.checkpoint.dcp_io import explained, pieces_of, read_tensors, write_pieces
 from minitrain.checkpoint.state import State
 from minitrain.checkpoint.store import files_in, set_aside
 from minitrain.data import Tokenizer
 from minitrain.errors import CheckpointError
 from minitrain.files import partial_path, staged
 from minitrain.hf.load import INDEX_FILE, hf_pieces
+from minitrain.hf.peft import write_adapter
 from minitrain.models import DecoderConfig, ModelSpec
+from minitrain.models.adapter import FACTORS, Read
 from minitrain.models.info import ModelInfo
+from minitrain.patterns import matches
 from minitrain.runtime.world import World
 
 SHARD_BYTES = 2 * 2**30
@@ -36,6 +40,7 @@ class Export:
             if name in outline.parameters
             else tensor
             for name, tensor in outline.tensors.items()
+            if not (outline.adapter and matches(name, [FACTORS]))
         }
         self.copies = outline.spec.hf_copies(outline.config, outline.mtp_layers)
         self.files = split_state_dict_into_shards_factory(
@@ -50,12 +55,14 @@ class Export:
         return sum(self.tensors[name].nbytes for name in (*self.tensors, *self.copies.values()))
 
     def write_weights(
-        self, sources: Sequence[Path], out: Path, rank: int = 0, ranks: int = 1
+        self, reads: Sequence[Read], out: Path, rank: int = 0, ranks: int = 1
     ) -> None:
-        """This rank's turn of the files, from the mean of the DCP folders `sources`."""
+        """This rank's turn of the files, from the mean of the stored models, adapters merged."""
+        if adapter := self.outline.adapter:
+            reads = [adapter.merging(read, self.outline.tensors) for read in reads]
         for file, names in list(self.files.items())[rank::ranks]:
             tensors = {name: torch.empty_like(self.tensors[name], device="cpu") for name in names}
-            read_mean(tensors, sources)
+            read_mean(reads, tensors)
             try:
                 write_safetensors(
                     self.outline.spec, tensors, out / file, self.outline.config, self.copies
@@ -90,29 +97,48 @@ class Export:
     def from_live(
         self, state: State, world: World, out: Path, tokenizer: Tokenizer | None, run_id: str
     ) -> None:
-        """Replace `out`. The weights pass through DCP, so no rank ever gathers the model."""
+        """Replace `out`, and under LoRA `adapter` beside it. The weights pass through DCP, so no
+        rank ever gathers the model."""
         folder = partial_path(out)
         weights = folder / "weights"
+        read = partial(read_tensors, folder=weights)
         with ExitStack() as staging:
             with world.storage.together(), explained("Writing", out):
                 if world.rank == 0:
                     staging.enter_context(staged(out)).mkdir(parents=True)
             write_pieces(pieces_of(state.weights()), weights, world.storage.group)
             with world.storage.together(), explained("Writing", out):
-                self.write_weights([weights], folder, world.rank, world.size)
+                self.write_weights([read], folder, world.rank, world.size)
             with world.storage.together(), explained("Writing", out):
                 if world.rank == 0:
+                    if self.outline.adapter:
+                        self._replace_adapter(
+                            read, out.with_name("adapter"), state, tokenizer, run_id
+                        )
                     shutil.rmtree(weights)
                     self.write_the_rest(folder, tokenizer)
-                    (folder / ".run_id").write_text(run_id)
-                    old = out.with_name(f".{out.name}.old")
-                    shutil.rmtree(old, ignore_errors=True)
-                    if _is_older_version(out, folder):
-                        out.rename(old)
-                    elif out.exists():
-                        set_aside(out, "earlier")
-                    staging.close()  # here, so that all ranks hear if the rename fails
-                    shutil.rmtree(old, ignore_errors=True)
+                    _commit(staging, out, run_id)  # here, so that all ranks hear if it fails
+
+    def _replace_adapter(
+        self, read: Read, out: Path, state: State, tokenizer: Tokenizer | None, run_id: str
+    ) -> None:
+        with ExitStack() as staging:
+            (folder := staging.enter_context(staged(out))).mkdir()
+            write_adapter(self.outline, read, folder, state.base and state.base["name"], tokenizer)
+            _commit(staging, out, run_id)
+
+
+def _commit(staging: ExitStack, out: Path, run_id: str) -> None:
+    """Put the staged folder at `out`. What is there is kept, unless it is its own older version."""
+    folder, old = partial_path(out), out.with_name(f".{out.name}.old")
+    (folder / ".run_id").write_text(run_id)
+    shutil.rmtree(old, ignore_errors=True)
+    if _is_older_version(out, folder):
+        out.rename(old)
+    elif out.exists():
+        set_aside(out, "earlier")
+    staging.close()
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def write_safetensors(

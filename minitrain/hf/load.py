@@ -1,12 +1,14 @@
 """Load the weights of a Hugging Face folder, each rank its own part."""
 
 import logging
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
 from minitrain.errors import ConfigError, listed
@@ -16,6 +18,7 @@ from minitrain.hf.quantized import dequantized
 from minitrain.hf.stored import INDEX_FILE as INDEX_FILE
 from minitrain.hf.stored import SINGLE_FILE as SINGLE_FILE
 from minitrain.hf.stored import open_tensors, unfused, unwrapped
+from minitrain.models.adapter import FACTORS
 from minitrain.models.config import DecoderConfig
 from minitrain.models.decoder import Decoder
 from minitrain.models.spec import ModelSpec
@@ -58,6 +61,7 @@ class Pretrained:
             for ours, tensor in model.tensors().items()
             for hf_name, _ in _named_pieces(model.spec.hf_name(ours, model.config), tensor)
         }
+        self._spec, self._config, self._wanted = model.spec, model.config, wanted
         stored = open_tensors(self.folder, name)
         if model.spec.hf_wrapper_type:
             stored = unwrapped(stored)
@@ -67,8 +71,9 @@ class Pretrained:
         is_cut = model.config.num_hidden_layers < table.get("num_hidden_layers", 0)
         stored = self._without_other_parts(stored, set() if is_cut else wanted, table, model)
         self.stored = unfused(dequantized(stored, table.get("quantization_config")), wanted)
+        self.has_grown = False
         self._fit_vocabulary(model, table)
-        new = [*new, *self._absent_mtp_layers(model)]
+        new = [*new, *self._absent_mtp_layers(model), *[FACTORS] * bool(model.adapter)]
         self.lacking = [
             name
             for name, tensor in model.tensors().items()
@@ -76,19 +81,32 @@ class Pretrained:
         ]
         self._check(model, wanted)
 
-    @torch.no_grad()
     def load_into(self, model: Decoder) -> None:
+        self.read({name: t for name, t in model.tensors().items() if name not in self.lacking})
+
+    @torch.no_grad()
+    def read(self, tensors: Mapping[str, Tensor]) -> None:
         """Read this rank's part of each tensor, and nothing else."""
-        for name, tensor in model.tensors().items():
-            if name in self.lacking:
-                continue
-            part = shard_extent(tensor).slices
-            layout = model.spec.hf_layout(name, model.config)
-            for hf_name, piece in _named_pieces(model.spec.hf_name(name, model.config), tensor):
+        for name, tensor in tensors.items():
+            part, layout = shard_extent(tensor).slices, self._spec.hf_layout(name, self._config)
+            for hf_name, piece in _named_pieces(self._spec.hf_name(name, self._config), tensor):
                 if not piece.numel():
                     continue
                 stored, own = self.stored[hf_name], part[tensor.ndim - piece.ndim :]
                 piece.copy_(layout.read(stored, own) if layout else stored[own])
+
+    def digest(self, rank: int = 0, ranks: int = 1) -> int:
+        """This rank's share of a sum that only the names and the values decide."""
+        total = 0
+        for name in sorted(self._wanted & self.stored.keys())[rank::ranks]:
+            stored, digest = self.stored[name], xxhash.xxh3_128(name.encode())
+            length, *others = stored.get_shape()
+            step = max(2**24 // math.prod(others), 1)
+            for start in range(0, length, step):
+                part = slice(start, min(start + step, length)), *(slice(0, n) for n in others)
+                digest.update(stored[part].float().contiguous().numpy())
+            total += digest.intdigest()
+        return total
 
     def _absent_mtp_layers(self, model: Decoder) -> Iterator[str]:
         """Patterns for those that the folder has no trace of. They start from the seed."""
@@ -127,6 +145,7 @@ class Pretrained:
                 continue
             ids, wanted = stored.get_shape()[0], model.config.vocab_size
             grows = ids == table.get("vocab_size", ids) and ids < wanted
+            self.has_grown |= grows
             self.stored[name] = _Grown(stored, wanted) if grows else stored
 
     def _check(self, model: Decoder, wanted: set[str]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from minitrain.errors import ConfigError
+from minitrain.models.adapter import Adapter
 from minitrain.models.config import DecoderConfig
 from minitrain.models.spec import ModelSpec
 from minitrain.nn import Context, Embedding, MoE, OutputHead, Router, Routing
@@ -34,7 +35,7 @@ class Output(NamedTuple):
 
 
 def part_builders(
-    spec: ModelSpec, config: DecoderConfig, mtp_layers: int = 0
+    spec: ModelSpec, config: DecoderConfig, mtp_layers: int = 0, adapter: Adapter | None = None
 ) -> dict[str, Callable[[], Any]]:
     """What builds each part of the model, by its name, in the order of use."""
     dim, vocab_size = config.hidden_size, config.vocab_size
@@ -52,7 +53,10 @@ def part_builders(
     for number in extra:
         makers[f"model.mtp.{number}"] = lambda c: MultiTokenParts(dim, partial(make_norm, c))
         makers[f"model.layers.{number}"] = lambda c: spec.block(c, c.mtp_template)
-    return {name: partial(make, config) for name, make in makers.items()}
+    builders = {name: partial(make, config) for name, make in makers.items()}
+    if adapter:
+        builders = {name: partial(adapter.applied, name, b) for name, b in builders.items()}
+    return dict(builders)
 
 
 class Body(nn.Module):
@@ -75,23 +79,35 @@ class Body(nn.Module):
 class Decoder(nn.Module):
     """Built on the meta device: it gets memory and values only once it has been sharded."""
 
-    def __init__(self, spec: ModelSpec, config: DecoderConfig, mtp_layers: int = 0) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        config: DecoderConfig,
+        mtp_layers: int = 0,
+        adapter: Adapter | None = None,
+    ) -> None:
         """The blocks of multi-token prediction are numbered on from the model's own."""
         super().__init__()
-        self.mtp_layers = mtp_layers
+        self.mtp_layers, self.adapter = mtp_layers, adapter
         self.custom_name: str | None = None
         """The `model.name` of a spec that is not built in."""
         self.spec, self.config, self.sequence_cut = spec, config, SequenceCut()
         with torch.device("meta"):
-            parts = {
-                name: build() for name, build in part_builders(spec, config, mtp_layers).items()
-            }
+            parts = {name: build() for name, build in self.part_builders().items()}
         self.model = Body(parts)
         self.lm_head: OutputHead = parts["lm_head"]
         embedding = self.model.embed_tokens
         self._embeds_positions = "positions" in inspect.signature(embedding.forward).parameters
         widen_embeddings(self)
         self.tie_weights()
+
+    def part_builders(self) -> dict[str, Callable[[], Any]]:
+        return part_builders(self.spec, self.config, self.mtp_layers, self.adapter)
+
+    def with_adapter(self, adapter: Adapter) -> "Decoder":
+        model = Decoder(self.spec, self.config, self.mtp_layers, adapter)
+        model.custom_name = self.custom_name
+        return model
 
     @property
     def ends_with_embedding(self) -> bool:
@@ -213,9 +229,11 @@ class Decoder(nn.Module):
         }
 
     def rebalance(self, loads: Mapping[int, Tensor], rate: float) -> None:
-        """Move each router's bias by its layer's load. A frozen router stays as it is."""
+        """Move each router's bias by its layer's load. It stays if frozen, as under LoRA."""
         for number, router in self.routers().items():
-            if any(parameter.requires_grad for parameter in router.parameters()):
+            if not self.adapter and any(
+                parameter.requires_grad for parameter in router.parameters()
+            ):
                 device = next(router.parameters()).device
                 router.rebalance(loads[number].to(device, non_blocking=True), rate)
 

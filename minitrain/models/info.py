@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from minitrain.hf.config import CUSTOM_NAME
+from minitrain.models.adapter import Adapter
 from minitrain.models.config import DecoderConfig
 from minitrain.models.decoder import Decoder, active_parameters, count_parameters
 from minitrain.models.spec import ModelSpec
@@ -27,6 +28,8 @@ class ModelInfo:
     n_active_parameters: int
     flops_per_token: int
     mtp_layers: int = 0
+    adapter: Adapter | None = None
+    linear_weights: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, model: Decoder, seq_len: int) -> "ModelInfo":
@@ -45,7 +48,16 @@ class ModelInfo:
             n_active_parameters=active_parameters(model),
             flops_per_token=sum(model.layer_flops(seq_len)),
             mtp_layers=model.mtp_layers,
+            adapter=model.adapter,
+            linear_weights=frozenset(
+                f"{path}.weight" for path, m in model.named_modules() if isinstance(m, nn.Linear)
+            ),
         )
+
+    @property
+    def base_names(self) -> set[str]:
+        """Under LoRA, the parameters that the adapter does not hold."""
+        return {name for name in self.parameters if self.adapter and not self.adapter.holds(name)}
 
 
 def hf_config(model: Decoder) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from minitrain import rng
 from minitrain.errors import ConfigError
-from minitrain.models.decoder import Decoder, part_builders
+from minitrain.models.decoder import Decoder
 from minitrain.nn import Router
 from minitrain.shards import as_rows, local, shard_extent
 from minitrain.torch_private import TorchDispatchMode
@@ -63,7 +63,7 @@ def initialize(model: Decoder, seed: int, only: Collection[str] | None = None) -
         if getattr(type(module), "reset_buffers", None) is Router.reset_buffers:
             wanted |= dict(module.named_buffers(path, recurse=False))
     wanted = {name: tensor for name, tensor in wanted.items() if only is None or name in only}
-    for part, build in part_builders(model.spec, model.config, model.mtp_layers).items():
+    for part, build in model.part_builders().items():
         if not (names := [name for name in wanted if name.startswith(f"{part}.")]):
             continue
         with rng.seeding_torch(torch.device("cpu"), seed, part):

@@ -1,5 +1,6 @@
 """Start-up: the model on this rank, its data and its starting weights."""
 
+import dataclasses
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,18 +8,21 @@ from dataclasses import dataclass
 import torch
 
 from minitrain.checkpoint import Start
+from minitrain.checkpoint.base import Base, describe_base, require_base
+from minitrain.checks.adapter import check_adapter
 from minitrain.config import Config
 from minitrain.data import TrainingData, load_data, load_tokenizer
-from minitrain.errors import DataError, listed
-from minitrain.hf.load import Pretrained
-from minitrain.models import Decoder, build_model
+from minitrain.errors import ConfigError, DataError, listed
+from minitrain.hf.load import EMBEDDING, HEAD, Pretrained
+from minitrain.hf.peft import PeftFolder
+from minitrain.models import Decoder, adapter, build_model
 from minitrain.models.decoder import Stage
 from minitrain.models.info import ModelInfo
 from minitrain.models.init import allocate, initialize
 from minitrain.optim.groups import Assignment, assign_groups, build_optimizer, freeze
 from minitrain.parallel import Mesh, parallelize
 from minitrain.parallel.compile import compiled_components
-from minitrain.patterns import require_matches
+from minitrain.patterns import matches, require_matches
 from minitrain.runtime.world import Channel
 
 logger = logging.getLogger(__name__)
@@ -34,28 +38,64 @@ class ShardedModel:
     groups: dict[str, Assignment]
     compiled: Collection[str]
     pretrained: Pretrained | None
+    peft: PeftFolder | None
+
+
+def whole_model(config: Config, dtype: torch.dtype) -> tuple[Decoder, PeftFolder | None]:
+    """On the meta device, adapted and frozen as the config says. Also its starting adapter."""
+    model, lora = build_model(config.model, config.objective), config.lora
+    folder = PeftFolder(lora.from_pretrained, model) if lora.from_pretrained else None
+    if folder or lora.rank:
+        chosen = folder.adapter if folder else adapter.from_settings(lora, model)
+        new = [name for name in model.tensors() if matches(name, config.model.new_parameters)]
+        chosen = dataclasses.replace(chosen, whole=chosen.whole | dict.fromkeys(new, True))
+        model = model.with_adapter(chosen)
+        check_adapter(model)
+        for name, parameter in model.named_parameters():
+            if not chosen.holds(name):  # never updated, so it needs no float32 copy
+                parameter.data = parameter.data.to(dtype)
+    freeze(model, config.training.freeze)
+    return model, folder
 
 
 def shard_model(
     config: Config, mesh: Mesh, dtype: torch.dtype, start: Start | None = None
 ) -> ShardedModel:
     """Names, and stored weights, are checked against the whole model before it is cut up."""
-    model, new, pretrained = (
-        build_model(config.model, config.objective),
-        config.model.new_parameters,
-        None,
-    )
-    freeze(model, config.training.freeze)
-    groups = assign_groups(model, config.optimizer)
+    (model, peft), new = whole_model(config, dtype), config.model.new_parameters
+    groups, pretrained = assign_groups(model, config.optimizer), None
     info = ModelInfo.of(model, config.training.seq_len)
     require_matches("model.new_parameters", new, info.tensors)
     if start:
         start.check_model(info, new, config.training.seq_len)
-    elif config.model.from_pretrained:
+    if config.model.from_pretrained and (not start or start.manifest.base):
         pretrained = Pretrained(config.model.from_pretrained, model, new)
+    elif start and (base := start.manifest.base):
+        raise ConfigError(
+            f'{start.folder} holds only an adapter. Set model.from_pretrained = "{base["name"]}".'
+        )
+    if pretrained and pretrained.has_grown and {EMBEDDING, HEAD} & info.base_names:
+        logger.warning(
+            "The vocabulary has grown, but LoRA leaves the new tokens' embeddings frozen. To train "
+            'them, set lora.modules_to_save = ["embed_tokens", "lm_head"].'
+        )
     compiled = compiled_components(config, info.n_parameters)
     stages = parallelize(model, mesh, config, dtype, compiled)
-    return ShardedModel(model, info, stages, groups, compiled, pretrained)
+    return ShardedModel(model, info, stages, groups, compiled, pretrained, peft)
+
+
+def find_base(
+    config: Config, sharded: ShardedModel, channel: Channel, start: Start | None
+) -> Base | None:
+    """Under LoRA, the pretrained model that checkpoints leave out. The ranks share its reading."""
+    if not (sharded.info.adapter and sharded.pretrained):
+        return None
+    with channel.together():
+        digest = sharded.pretrained.digest(channel.group.rank(), channel.group.size())
+    base = describe_base(str(config.model.from_pretrained), channel.gather(digest))
+    if start and start.manifest.base:
+        require_base(start.folder, start.manifest.base, base)
+    return base
 
 
 def open_data(
@@ -84,11 +124,13 @@ def fill_model(sharded: ShardedModel, device: torch.device, seed: int, start: St
     if sharded.pretrained:
         sharded.pretrained.load_into(model)
         new = sharded.pretrained.lacking
-    elif start:
+    if start:
         new = start.lacking(sharded.info)
-    if new:
-        logger.info("These start afresh: %s.", listed(new))
-    initialize(model, seed, only=new)
+    if afresh := [name for name in new or () if not matches(name, [adapter.FACTORS])]:
+        logger.info("These start afresh: %s.", listed(afresh))
+    initialize(model, seed, only=new and set(new))
+    if sharded.peft:
+        sharded.peft.load_into(model)
 
 
 def make_optimizer(

@@ -317,7 +317,8 @@ class Trainer:
             self._export = Export(self.info, config.checkpoint.export_dtype)
             if world.rank == 0 and self._exports:  # the weights pass through a float32 copy
                 require_room(self.folder.path, self._export.size + 4 * self.info.n_parameters)
-        self._checkpoints.attach(State(self.info, self.model, optimizer), self.data)
+        base = setup.find_base(config, sharded, world.control, start)
+        self._checkpoints.attach(State(self.info, self.model, optimizer, base=base), self.data)
         self.objective = objective
 
         self._runner = MicrobatchRunner(

@@ -12,13 +12,13 @@ from minitrain.cli.arguments import count, size_in_bytes
 from minitrain.cli.plan.memory import Memory, memory_of, planned_dtype
 from minitrain.config import Config, load_config, with_settings
 from minitrain.errors import ConfigError, in_bytes
-from minitrain.models import build_model
 from minitrain.models.info import ModelInfo
-from minitrain.optim.groups import assign_groups, build_optimizer, freeze
+from minitrain.optim.groups import assign_groups, build_optimizer
 from minitrain.parallel import ParallelDims
 from minitrain.parallel.pipeline import plan_stages
 from minitrain.training.memory import optimizer_bytes
 from minitrain.training.objectives import build_objective
+from minitrain.training.setup import whole_model
 from minitrain.training.summary import as_table, describe_layout, doubts
 
 
@@ -30,8 +30,7 @@ def main(arguments: list[str]) -> None:
     config = load_config(overrides)
     world_size = options.world_size or ParallelDims.smallest(config.parallelism).world_size
     dims = ParallelDims.of(config.parallelism, world_size)
-    plan, model = BatchPlan.of(config, dims.dp), build_model(config.model, config.objective)
-    freeze(model, config.training.freeze)
+    plan, (model, _) = BatchPlan.of(config, dims.dp), whole_model(config, planned_dtype(config))
     groups = assign_groups(model, config.optimizer)
     build_optimizer(dict(model.named_parameters()), groups, config.optimizer)
     build_objective(config.objective)
@@ -40,7 +39,8 @@ def main(arguments: list[str]) -> None:
     memories = [memory_of(config, world_size, rank) for rank in range(dims.pp)]
     fullest = max(range(dims.pp), key=lambda rank: memories[rank].total)
     memory = memories[fullest]
-    saved = count_bytes(declare_tensors(info, None))
+    left_out = info.base_names if config.model.from_pretrained else ()
+    saved = count_bytes({k: x for k, x in declare_tensors(info, None).items() if k not in left_out})
     saved += optimizer_bytes(model, groups, config.optimizer)
     lines = [
         *describe_layout(config, info, dims, plan_stages(model, config), plan),

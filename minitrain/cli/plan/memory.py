@@ -13,15 +13,16 @@ from minitrain import torch_private
 from minitrain.batch import BatchPlan
 from minitrain.checks.probe import AnyKeys
 from minitrain.config import Config
-from minitrain.models import Decoder, build_model
-from minitrain.models.decoder import Stage, part_builders
+from minitrain.models import Decoder
+from minitrain.models.decoder import Stage
 from minitrain.nn import MoE
 from minitrain.nn.context import SequenceCut
 from minitrain.nn.lm_head import CHUNK_TOKENS
-from minitrain.optim.groups import assign_groups, freeze
+from minitrain.optim.groups import assign_groups
 from minitrain.parallel import Mesh, ParallelDims, activation_checkpoint, fsdp, parallelize
 from minitrain.shards import cuts
 from minitrain.training.memory import exact_bytes
+from minitrain.training.setup import whole_model
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,7 @@ def memory_of(config: Config, world_size: int, pipeline_rank: int = 0) -> Memory
     """For the first rank of that pipeline rank, whose shards are never smaller than another's."""
     dims = ParallelDims.of(config.parallelism, world_size)
     plan, dtype = BatchPlan.of(config, dims.dp), planned_dtype(config)
-    model = build_model(config.model, config.objective)
-    freeze(model, config.training.freeze)
+    model, _ = whole_model(config, dtype)
     groups = assign_groups(model, config.optimizer)
     with _as_rank(pipeline_rank * world_size // dims.pp, world_size):
         mesh = Mesh(dims, torch.device("cpu"), timedelta(minutes=1))
@@ -135,12 +135,10 @@ def _kept_by_block(
     shape, settings = (sequences, config.training.seq_len), config.activation_checkpoint
     with torch_private.shapes_only():
         with torch.device("meta"):
-            block = part_builders(model.spec, model.config, model.mtp_layers)[
-                f"model.layers.{number}"
-            ]()
+            block = model.part_builders()[f"model.layers.{number}"]()
         tensors = {
             **{
-                k: torch.empty(p.shape, dtype=dtype, requires_grad=True)
+                k: torch.empty(p.shape, dtype=dtype, requires_grad=p.requires_grad)
                 for k, p in block.named_parameters()
             },
             **{k: torch.empty(b.shape, dtype=b.dtype) for k, b in block.named_buffers()},

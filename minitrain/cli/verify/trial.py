@@ -2,10 +2,13 @@
 
 import dataclasses
 import fnmatch
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from minitrain.batch import BatchPlan
 from minitrain.config import Config, with_settings
@@ -17,20 +20,23 @@ from minitrain.config.schema import (
     Data,
     Debug,
     Evaluation,
+    LoRA,
     Metrics,
     Model,
     Parallelism,
     Profiling,
     Validation,
 )
-from minitrain.models import Decoder, build_model
+from minitrain.models import Decoder
+from minitrain.models.adapter import Adapter
 from minitrain.models.choose import BUILT_IN
 from minitrain.models.decoder import count_parameters
-from minitrain.optim.groups import assign_groups, freeze
+from minitrain.optim.groups import assign_groups
 from minitrain.parallel import ParallelDims
 from minitrain.parallel.dims import KEYS
 from minitrain.parallel.pipeline import plan_stages
 from minitrain.patterns import matches
+from minitrain.training.setup import whole_model
 
 STEPS = 3
 MOST_PARAMETERS, MOST_RANKS, MOST_TOKENS_PER_RANK = 30_000_000, 8, 32
@@ -38,13 +44,10 @@ MOST_PARAMETERS, MOST_RANKS, MOST_TOKENS_PER_RANK = 30_000_000, 8, 32
 
 def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config, list[str]]:
     """The trial's config, and a note for each thing that was made smaller."""
-    dims, model = (
-        ParallelDims.of(config.parallelism, world_size),
-        build_model(config.model, config.objective),
-    )
+    dims = ParallelDims.of(config.parallelism, world_size)
+    model, _ = whole_model(config, torch.float32)
     plan = BatchPlan.of(config, dims.dp)
     dims.check_model(model)
-    freeze(model, config.training.freeze)
     assign_groups(model, config.optimizer)
     plan_stages(model, config)
 
@@ -100,11 +103,25 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
         "lr_scheduler.warmup_steps": 0,
         "compile.enable": bool(config.compile.enable),
     }
+    if model.adapter:
+        settings["lora"] = _same_kinds_of_layer(model.adapter)
     if architecture.num_hidden_layers < model.config.num_hidden_layers:
-        settings |= _patterns_that_match(
-            config, Decoder(model.spec, architecture, model.mtp_layers)
-        )
+        unfrozen = with_settings(bare, settings | {"training.freeze": []})
+        settings |= _patterns_that_match(config, whole_model(unfrozen, torch.float32)[0])
     return with_settings(bare, settings), notes
+
+
+def _same_kinds_of_layer(adapter: Adapter) -> dict[str, Any]:
+    """A stored adapter would not fit the trial's sizes, nor need its layers' numbers."""
+
+    def kinds(names: Iterable[str]) -> list[str]:
+        paths = (name.removesuffix(".weight").removesuffix(".bias") for name in names)
+        return sorted({re.sub(r"^model\.layers\.\d+\.", "", path) for path in paths})
+
+    rank, alpha = min(adapter.targets.values())
+    saved = kinds(name for name in adapter.whole if name.endswith(".weight"))
+    lora = LoRA(rank, alpha, tuple(kinds(adapter.targets)), tuple(saved))
+    return dataclasses.asdict(lora)
 
 
 def _patterns_that_match(config: Config, model: Decoder) -> dict[str, Any]:
