@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.reader import Reader, find_checkpoint
 from minitrain.cli.conversation import converse
 from minitrain.config import from_settings
@@ -38,6 +37,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--tokenizer", help="a folder or hub id, if the model has none")
     parser.add_argument("--model", default="llama3", help="package.module:SPEC of your own model")
+    parser.add_argument("--base", help="where a LoRA checkpoint's base is, if it has moved")
     options = parser.parse_args(arguments)
     if not (options.temperature >= 0 and 0 < options.top_p <= 1 and options.max_new_tokens >= 0):
         parser.error("needs --temperature >= 0, --top-p in (0, 1] and --max-new-tokens >= 0")
@@ -47,8 +47,7 @@ def main(arguments: list[str]) -> None:
         parser.error("needs --prompt, or --chat to hold a conversation")
 
     check_unicode("--prompt", options.prompt or "")
-    device, dtype = _device(options.device), getattr(torch, options.dtype)
-    model, tokenizer = _load(options.path, options.model, options.tokenizer, device, dtype)
+    model, tokenizer = _load(options)
     if tokenizer.name == BYTES:
         logger.warning(
             "%s has no tokenizer, so ids are read as bytes. See --tokenizer.", options.path
@@ -103,15 +102,16 @@ def _allocate(model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
     allocate(model, device)
 
 
-def _load(
-    path: str, name: str, tokenizer_path: str | None, device: torch.device, dtype: torch.dtype
-) -> tuple[Decoder, Tokenizer]:
+def _load(options: argparse.Namespace) -> tuple[Decoder, Tokenizer]:
+    path, name, tokenizer_path = options.path, options.model, options.tokenizer
+    device, dtype = _device(options.device), getattr(torch, options.dtype)
     settings = {"model.name": name, "model.hf_assets_path": tokenizer_path}
     if find_checkpoint(Path(path)):
-        reader = Reader(Path(path))
+        reader = Reader(Path(path), options.base)
         reader.verify()
-        _allocate(model := reader.meta_model(), device, dtype)
-        read_tensors({key: t.detach() for key, t in model.tensors().items()}, reader.folder)
+        read = reader.weights(model := reader.meta_model())
+        _allocate(model, device, dtype)
+        read({key: tensor.detach() for key, tensor in model.tensors().items()})
         stored = None if tokenizer_path else reader.tokenizer()
         return model.eval(), stored or load_tokenizer(from_settings(settings))
     if Path(path, "hf").is_dir():  # a dump folder with only its export
