@@ -59,8 +59,8 @@ class Start:
         was, now = self.manifest.adapter, info.adapter and dataclasses.asdict(info.adapter)
         if was == now or (self.weights_only and not was):
             return
-        tables = ((x["targets"] | x["whole"]) if x else {} for x in (was, now))
-        changes = _differences(next(tables), next(tables), lambda x: json.dumps(x or "not adapted"))
+        before, after = (dict(x["targets"] | x["whole"] if x else {}) for x in (was, now))
+        changes = _differences(before, after, lambda x: json.dumps(x or "not adapted"))
         raise CheckpointError(
             f"{self.folder} was trained with other [lora] settings: as [rank, alpha], "
             f"{listed(changes, limit=3)}.\n{advice} `minitrain export` merges an adapter."

@@ -13,10 +13,10 @@ def check_adapter(model: Decoder) -> None:
     for name in model.adapter.whole:
         if "{}" in model.spec.hf_name(name) or model.spec.hf_layout(name, model.config):
             raise ConfigError(f"An adapter cannot hold all of {name}. Name it in lora.targets.")
-    if model.custom_name and (name := tried(model, lambda p: _unused(model, p), "LoRA")):
+    if model.custom_name and (unused := tried(model, lambda p: _unused(model, p), "LoRA")):
         raise ConfigError(
-            f"{name} would have no effect. LoRA needs a linear layer to be called, and experts to "
-            "multiply through project(). Change the block, or leave it out of lora.targets."
+            f"{unused} would have no effect. LoRA needs a linear layer to be called, and experts "
+            "to multiply through project(). Change the block, or leave it out of lora.targets."
         )
 
 

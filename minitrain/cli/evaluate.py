@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from minitrain.batch import BatchPlan
+from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.reader import Reader, find_checkpoint
 from minitrain.checkpoint.state import ADDED
 from minitrain.checkpoint.values import unflatten

@@ -47,6 +47,8 @@ def check_across_keys(config: Config) -> None:
         )
     if objective.name == "dpo" and objective.options:
         raise ConfigError('objective.name = "dpo" takes no objective.options. Use objective.beta.')
+    if objective.name == "dpo" and config.data.packing != "in_order":
+        raise ConfigError('objective.name = "dpo" packs nothing. Remove data.packing.')
     if objective.name == "dpo" and objective.mtp_weight:
         raise ConfigError(
             f"objective.mtp_weight = {objective.mtp_weight} would teach the rejected answers of "

@@ -189,7 +189,7 @@ def _pattern_name(spec: ModelSpec, target: str) -> str:
 def _sizes(target: str, module: Any) -> tuple[int, int, int]:
     """How many matrices, and their outputs and inputs."""
     if not isinstance(module, Experts):
-        return 1, *module.weight.shape
+        return 1, module.weight.size(0), module.weight.size(1)
     count, dim, width = module.down_proj.shape
     return (count, dim, width) if target.endswith("down_proj") else (count, 2 * width, dim)
 

@@ -74,7 +74,7 @@ def factors_of(target: str) -> tuple[str, str]:
 
 def possible_targets(model: Any) -> dict[str, nn.Module]:
     """Each weight in a block that can be adapted, with its module."""
-    found = {}
+    found: dict[str, nn.Module] = {}
     for path, module in model.model.layers.named_modules(prefix="model.layers"):
         if isinstance(module, nn.Linear | Router):
             found[f"{path}.weight"] = module

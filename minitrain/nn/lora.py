@@ -65,6 +65,7 @@ HALVES = {"gate_proj": ("gate_up_proj", 0), "up_proj": ("gate_up_proj", 1)}
 
 def adapt(module: Any, weight: str, rank: int, scale: float) -> None:
     """Give `module` the two factors for that weight. B is 0, so it starts as it was."""
+    cls: type = type(module)
     if isinstance(module, Experts):
         _adapt_experts(module, weight, rank, scale)
         return
@@ -72,13 +73,13 @@ def adapt(module: Any, weight: str, rank: int, scale: float) -> None:
     module.lora_A, module.lora_B = _factors((rank, inputs), (outputs, rank))
     module.lora_scale = scale
     if isinstance(module, Router):
-        module.__class__ = _over(LoRARouter, type(module))
+        module.__class__ = _over(LoRARouter, cls)
         return
     for attribute, more in (("column_dims", {"lora_B": 0}), ("row_dims", {"lora_A": 1})):
-        is_plain = type(module) is nn.Linear and "forward" not in vars(module)
+        is_plain = cls is nn.Linear and "forward" not in vars(module)
         dims = getattr(Linear, attribute) if is_plain else declared(module, attribute)
         setattr(module, attribute, dims and dims | more)
-    module.__class__ = _over(LoRALinear, type(module))
+    module.__class__ = _over(LoRALinear, cls)
 
 
 def _adapt_experts(experts: Any, weight: str, rank: int, scale: float) -> None:
@@ -93,7 +94,7 @@ def _adapt_experts(experts: Any, weight: str, rank: int, scale: float) -> None:
     experts.etp_dims = dims and dims | {f"{weight}_lora_{by_width}": 2}
     experts.lora_scales = getattr(experts, "lora_scales", {}) | {weight: scale}
     if not isinstance(experts, LoRAExperts):
-        experts.__class__ = _over(LoRAExperts, type(experts))
+        experts.__class__ = _over(LoRAExperts, experts.__class__)
 
 
 def _factors(a_shape: tuple, b_shape: tuple) -> tuple[nn.Parameter, nn.Parameter]:
