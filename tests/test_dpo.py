@@ -28,8 +28,10 @@ from tests.harness import (
     rows,
     train,
 )
+from tests.lora.test_peft import with_peft
 
 BETA, BATCH, STEPS = 0.5, 5, 4
+MODEL = reference.LLAMA | {"num_hidden_layers": 2}
 KEYS = ("loss", "margin", "chosen_log_ratio", "grad_norm")
 
 
@@ -66,7 +68,10 @@ def log_ratios(net, frozen, pairs):
 def plain(tmp_path_factory):
     """The folder, each step's `KEYS`, and the last validation."""
     folder = tmp_path_factory.mktemp("dpo")
-    net = reference.save_random_model(folder / "start", reference.LLAMA | {"num_hidden_layers": 2})
+    return folder, *plain_loop(reference.save_random_model(folder / "start", MODEL))
+
+
+def plain_loop(net):
     frozen, steps = copy.deepcopy(net).requires_grad_(False), []
     groups = [
         {"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in net.parameters()
@@ -87,7 +92,7 @@ def plain(tmp_path_factory):
         "val_accuracy": (margins > 0).double().mean().item(),
         "val_chosen_log_ratio": chosen.mean().item(),
     }
-    return folder, steps, validation
+    return steps, validation
 
 
 def settings_of(folder, run):
@@ -119,6 +124,14 @@ def finished(plain):
     train(settings | {"training.steps": 2})
     train(settings)
     return settings
+
+
+def test_an_adapter_trains_as_in_peft_with_its_starting_values_as_the_reference(tmp_path):
+    net = with_peft(tmp_path, MODEL, target_modules="all-linear").train()
+    settings = settings_of(tmp_path, "run") | {"lora.from_pretrained": str(tmp_path / "adapter")}
+    on_ranks(2, train, settings | layout(tp=2) | {"training.steps": 2, "validation.freq": 3})
+    on_ranks(1, train, settings)
+    assert_as_plain(settings, (tmp_path, *plain_loop(net)))
 
 
 def test_a_resumed_run_keeps_the_starting_model_as_its_reference(plain, finished):

@@ -130,7 +130,9 @@ def _without_replaced(settings: dict[str, Any], by: Mapping[str, Any]) -> dict[s
 def _set_keys(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _set_keys(item) for key, item in value.items() if item is not None}
-    return list(map(_set_keys, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return list(map(_set_keys, value))
+    return None if value == "none" else value  # as `to_toml` spells it
 
 
 def _spell_none(value: Any) -> Any:

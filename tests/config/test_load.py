@@ -1,12 +1,13 @@
 import codecs
+import dataclasses
 import re
 
 import pytest
 
 from minitrain import ConfigError, load_config
-from minitrain.config import to_toml
+from minitrain.config import from_settings, to_toml
 from minitrain.config.help import describe_keys
-from minitrain.config.load import KEYS
+from minitrain.config.load import KEYS, changed_keys
 from tests.harness import ROOT
 
 SHIPPED = sorted(path.name for path in (ROOT / "train_configs").glob("*.toml"))
@@ -99,3 +100,10 @@ def test_torchtitans_keys_are_accepted_while_off(tmp_path):
 
 def test_help_lists_every_key():
     assert set(re.findall(r"^  --(\S+)", describe_keys(), re.M)) == set(KEYS)
+
+
+def test_a_recorded_config_has_no_changes(tmp_path):
+    config = from_settings({"model.overrides.head_dim": None})
+    (tmp_path / "config.toml").write_text(to_toml(config))
+    recorded = load_config(["--config", str(tmp_path / "config.toml")])
+    assert not changed_keys(dataclasses.asdict(recorded), dataclasses.asdict(config))

@@ -106,5 +106,7 @@ def test_settings_without_effect_are_refused(pairs, load):
         load(objective__beta=0.1)
     with pytest.raises(ConfigError, match=r"objective\.mtp_weight"):
         pairs([PAIR], objective__mtp_weight=0.1)
+    with pytest.raises(ConfigError, match=r"data\.packing"):
+        pairs([PAIR], data__packing="best_fit")
     with pytest.raises(ConfigError, match=r"objective\.options"):
         pairs([PAIR], objective__options={"beta": 1})
