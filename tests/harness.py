@@ -102,7 +102,7 @@ class Died(Exception):
     """A rank ended without a result, or with an exit code other than 0."""
 
 
-def outcomes(ranks, function, *arguments, timeout=300):
+def outcomes(ranks, function, *arguments, timeout=900):
     """What `function` returns or raises on each rank, or `Died`."""
     environment = os.environ | {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     # As under torchrun, the store outlives every rank.
@@ -320,7 +320,7 @@ def start_command(*arguments, prefix=(), **variables):
     )
 
 
-def finish(process, timeout=300):
+def finish(process, timeout=900):
     """The exit status and everything printed."""
     try:
         output, _ = process.communicate(timeout=timeout)

@@ -11,7 +11,7 @@ from minitrain.config import Config
 from minitrain.models import Decoder
 from minitrain.models.decoder import Stage
 from minitrain.parallel import activation_checkpoint, fsdp, pipeline
-from minitrain.parallel.compile import compile_block, compile_loss
+from minitrain.parallel.compile import compile_block, compile_loss, separate_cached_programs
 from minitrain.parallel.context import apply_context_parallel
 from minitrain.parallel.expert import apply_expert_parallel, check_experts
 from minitrain.parallel.mesh import Mesh
@@ -49,6 +49,8 @@ def parallelize(
     if dims.ep * dims.etp > 1:
         apply_expert_parallel(model, mesh)
 
+    if compiled and dims.tp * dims.etp > 1:
+        separate_cached_programs(mesh)
     settings = config.activation_checkpoint
     for number, block in model.blocks():
         if activation_checkpoint.is_per_op_checkpointing(settings):

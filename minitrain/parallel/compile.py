@@ -13,6 +13,7 @@ from minitrain.cpu.tuning import cpp_compiler
 from minitrain.errors import ConfigError
 from minitrain.models import Decoder
 from minitrain.nn import MoE
+from minitrain.parallel.mesh import Mesh
 from minitrain.parallel.wrap import wrap_forward
 
 # From this size on, compiling repays its minute within an ordinary run.
@@ -29,6 +30,12 @@ def compiled_components(config: Config, parameters: int) -> tuple[str, ...]:
     if enable is None:
         enable = possible and parameters >= COMPILE_FROM_PARAMETERS
     return config.compile.components if enable else ()
+
+
+def separate_cached_programs(mesh: Mesh) -> None:
+    """PyTorch's disk cache knows a DTensor by its global shape, but uneven shards differ."""
+    given = torch.compiler.config.cache_key_tag.partition("/shard")[0]
+    torch.compiler.config.cache_key_tag = f"{given}/shard{mesh.rank('tp')}.{mesh.rank('etp')}"
 
 
 def compile_block(block: nn.Module, experts_have_own_mesh: bool, device: torch.device) -> None:

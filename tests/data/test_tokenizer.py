@@ -114,7 +114,7 @@ def test_a_models_own_tokenizer_may_list_tokens_that_it_lacks(
 ):
     folder, backend = tokenizer_folder(), copy.deepcopy(backends["byte-level"])
     size = backend.get_vocab_size()
-    backend.add_special_tokens(["<image>"])
+    backend.add_tokens(["<image>"])
     backend.save(str(folder / "tokenizer.json"))
     own = {"vocab_size": size, "model__from_pretrained": folder}
     assert load(jsonl(["some words"] * 9), **own).tokenizer.vocab_size == size + 1

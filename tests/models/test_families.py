@@ -21,7 +21,7 @@ from minitrain.models.init import allocate, initialize
 from minitrain.sampling import Decoding, sample
 from tests import reference
 from tests.families import ALTERNATING, FAMILIES, IDS, edit_config, export, load
-from tests.harness import ROOT, command, layout, make_trainer, on_ranks, tiny
+from tests.harness import ROOT, command, layout, logged, make_trainer, on_ranks, tiny
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
@@ -229,9 +229,8 @@ def test_a_flavor_is_about_as_large_as_its_name_says(name):
         (["--model.name=deepseek_v2", "--model.flavor=Lite"], ["15,706,484,224 parameters"]),
     ],
 )
-def test_plan_gives_the_published_counts(arguments, words, capsys):
-    plan.main(arguments)
-    printed = capsys.readouterr().out
+def test_plan_gives_the_published_counts(arguments, words):
+    [(_, printed)] = on_ranks(1, logged, plan.main, arguments)
     assert all(text in printed for text in words), printed
 
 

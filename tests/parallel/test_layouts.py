@@ -81,6 +81,21 @@ def forbid_recompiling(trainer, batch):
         torch.compiler.set_stance("fail_on_recompile")
 
 
+def validated(settings):
+    return make_trainer(settings).validate()
+
+
+@pytest.mark.slow
+def test_ranks_with_uneven_shards_each_get_their_own_cached_program(tmp_path):
+    settings = tiny(tmp_path) | sizes(num_hidden_layers=1)
+    settings |= {"validation.enable": True, "validation.dataset": settings["training.dataset"]}
+    [expected] = on_ranks(1, validated, settings)
+    settings |= layout(tp=2) | {"compile.enable": True, "compile.components": ["model"]}
+    for _ in range(2):  # the second start finds the programs on disk
+        assert on_ranks(2, validated, settings) == pytest.approx([expected] * 2, rel=1e-6)
+
+
+@pytest.mark.slow
 def test_compiled_blocks_agree_and_do_not_recompile_as_routing_changes(one_process, tmp_path):
     settings = tiny(tmp_path, DEEPSEEK) | layout(tp=2, ep=2) | {"compile.enable": True}
     assert_same(traced(2, settings, forbid_recompiling), one_process["moe"])
