@@ -20,6 +20,7 @@ def first_batch_and_loss(arguments):
     return trainer.data.batch(0, trainer.plan.rows), trainer.train_step().loss
 
 
+@pytest.mark.slow
 def test_the_first_loss_of_a_chat_run_is_that_of_transformers(tmp_path):
     name, chats = load_config(CONFIG).model.from_pretrained, ROOT / "examples/chat.jsonl"
     try:

@@ -51,6 +51,7 @@ def test_what_a_run_writes(tmp_path):
     assert len(layers) == 4 + 3 and np.linalg.norm(layers) == pytest.approx(board["grad_norm"])
 
 
+@pytest.mark.slow
 def test_curves_are_unbroken_across_a_resume_and_apart_across_runs(tmp_path):
     settings = tiny(tmp_path) | {"metrics.enable_tensorboard": True, "checkpoint.enable": True}
     settings |= {"checkpoint.interval": 2, "training.steps": 5}
@@ -79,6 +80,7 @@ def test_curves_are_unbroken_across_a_resume_and_apart_across_runs(tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "mesh"), [(2, layout(ep=2)), (4, layout(pp=2, cp=2))], ids=["ep2", "pp2-cp2"]
 )
+@pytest.mark.slow
 def test_validation_counts_each_label_once_and_leaves_training_alone(ranks, mesh, tmp_path):
     held_out = np.random.default_rng(1).integers(61, size=12 * 16 + 6)  # 12 rows, and a short one
     np.save(tmp_path / "held_out.npy", held_out)
@@ -122,6 +124,7 @@ def chats(folder):
 
 
 @pytest.mark.parametrize("data", [mixture, chats])
+@pytest.mark.slow
 def test_real_data_gives_one_curve_on_1_and_4_ranks_and_across_a_resume(data, tmp_path):
     extra = data(tmp_path) | sizes(vocab_size=256) | {"training.seq_len": 48, "training.steps": 4}
     one, four = (tiny(tmp_path, DEEPSEEK, run) | extra for run in ("one", "four"))

@@ -56,7 +56,10 @@ def loaded(settings):
     return snapshot(make_trainer(settings))
 
 
-@pytest.mark.parametrize("state_dtype", DTYPES)
+@pytest.mark.parametrize(
+    "state_dtype",
+    [x if x == "float32" else pytest.param(x, marks=pytest.mark.slow) for x in DTYPES],
+)
 def test_two_resumes_are_bit_identical(state_dtype, tmp_path):
     extra = layout(tp=2, ep=2) | {"optimizer.state_dtype": state_dtype}
     straight, broken = (saving(tmp_path, DEEPSEEK, run=run) | extra for run in ("a", "b"))
@@ -77,6 +80,7 @@ def test_a_run_moves_from_pipeline_to_context_parallel_to_one_process(tmp_path):
     np.testing.assert_allclose(curve(moved), curve(straight), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_pytorchs_own_tools_read_a_checkpoint(tmp_path):
     expected = trained(6, saving(tmp_path, steps=1) | layout(tp=2))
     dcp_to_torch_save(tmp_path / "run/checkpoint/step-1", tmp_path / "whole.pt")
@@ -99,6 +103,7 @@ def fixed_gradient_steps(settings):
 
 
 @pytest.mark.parametrize("state_dtype", DTYPES[1:])
+@pytest.mark.slow
 def test_low_bit_state_is_the_same_on_any_mesh(state_dtype, tmp_path):
     """Groups of 128 span ranks here, and some shards are uneven or empty."""
     shape = sizes(intermediate_size=300, moe_intermediate_size=150, kv_lora_rank=2)
@@ -113,6 +118,7 @@ def test_low_bit_state_is_the_same_on_any_mesh(state_dtype, tmp_path):
 
 
 @pytest.mark.parametrize(("old", "new"), [("float32", "float8"), ("float8", "bfloat16")])
+@pytest.mark.slow
 def test_a_change_of_state_dtype_converts_and_says_so(old, new, tmp_path):
     straight, changed = (saving(tmp_path, run=run) | layout(tp=2) for run in ("a", "b"))
     trained(2, straight)
@@ -220,6 +226,7 @@ def save_twice_in_mid_step(settings):
     trainer.save()
 
 
+@pytest.mark.slow
 def test_saves_and_exports_by_hand_lose_nothing(tmp_path):
     straight, settings = (saving(tmp_path, run=run, last_save_in_hf=True) for run in ("a", "run"))
     on_ranks(2, save_twice_in_mid_step, settings)
@@ -235,6 +242,7 @@ def train_with_slow_disk(settings):
     return train(settings)
 
 
+@pytest.mark.slow
 def test_an_async_save_holds_the_step_it_is_named_after(tmp_path):
     extra = {"checkpoint.interval": 2, "optimizer.state_dtype": "float8"}
     plain, background = (saving(tmp_path, DEEPSEEK, run=run) | extra for run in ("a", "b"))
@@ -260,6 +268,7 @@ def train_with_small_files(settings):
 
 
 @pytest.mark.parametrize("mode", ["disabled", "async"])
+@pytest.mark.slow
 def test_a_failed_write_is_raised_on_all_ranks_and_harms_nothing(mode, tmp_path):
     settings = saving(tmp_path, interval=1, keep_latest_k=1, async_mode=mode)
     trained(2, settings | until(2))

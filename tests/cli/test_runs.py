@@ -35,6 +35,7 @@ from tests.harness import (
 
 
 @pytest.mark.parametrize("prefix", [["nohup"], pytest.param([], marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_closed_terminal(prefix, tmp_path):
     settings = tiny(tmp_path) | {"training.steps": 100_000, "checkpoint.enable": True}
     terminal, end = pty.openpty()
@@ -115,6 +116,7 @@ def allocate_too_much(settings):
     trainer.train_step()
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_is_refused_before_it_is_allocated(tmp_path):
     huge = sizes(intermediate_size=2**25, hidden_size=2**12)
     size = 16 * sum(

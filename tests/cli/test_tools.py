@@ -32,6 +32,7 @@ from tests.harness import (
 )
 
 
+@pytest.mark.slow
 def test_verify_passes_the_example_plug_in_under_fsdp_and_tp():
     arguments = ["--config=debug.toml", "--model.name=examples.qwen3:SPEC", *flags(layout(tp=2))]
     status, output = command("verify", *arguments)
@@ -47,6 +48,7 @@ def test_verify_passes_the_example_plug_in_under_fsdp_and_tp():
         ("EXPERTS_SCALED", r"mlp\.experts\.\w+", "ratio 2.000  a clean factor of 2"),
     ],
 )
+@pytest.mark.slow
 def test_verify_names_a_planted_fault(fault, parameters, words):
     arguments = [f"--model.name=tests.plugins:{fault}", *flags(layout(tp=2, ep=2))]
     status, output = command("verify", "--config=debug_moe.toml", *arguments, NGPU=2)
@@ -72,6 +74,7 @@ def test_verify_runs_the_users_own_methods(arguments, status, words):
     assert len(re.findall(r"^  \S+ +error", output, re.M)) == 5 * status
 
 
+@pytest.mark.slow
 def test_verify_shrinks_a_large_job_and_keeps_its_axes(tmp_path):
     trial, notes = design_trial(load_config(["--config", "deepseek_v3_671b"]), 2048, tmp_path)
     assert ParallelDims.smallest(trial.parallelism) == ParallelDims(pp=2, shard=2, ep=2)
@@ -120,6 +123,7 @@ def bytes_held(settings):
         (4, DEEPSEEK, layout(pp=2, replicate=2) | {"optimizer.state_dtype": "bfloat16"}),
     ],
 )
+@pytest.mark.slow
 def test_plan_gives_the_bytes_of_a_real_run(ranks, model, extra, tmp_path):
     settings = tiny(tmp_path, model) | extra
     real, config = on_ranks(ranks, bytes_held, settings), from_settings(settings)
@@ -148,6 +152,7 @@ def test_plan_gives_the_bytes_of_a_real_run(ranks, model, extra, tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_plan_says_whether_a_recipe_fits(arguments, words):
     ((_, output),) = on_ranks(1, logged, plan.main, arguments.split())
     assert words in output
@@ -162,6 +167,7 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_inspect(run, tmp_path, capsys):
     inspect.main([str(run)])
     output = capsys.readouterr().out
@@ -184,6 +190,7 @@ def test_export_in_shards_equals_the_runs_own(run, tmp_path):
         export.main(arguments)
 
 
+@pytest.mark.slow
 def test_generate_from_a_checkpoint_and_from_its_export(run, tmp_path, capsys):
     def sample(path, *options):
         generate.main([str(path), "--prompt", "The", "--max-new-tokens", "12", *options])

@@ -25,6 +25,7 @@ from tests.harness import (
 )
 
 
+@pytest.mark.slow
 def test_the_debug_run_learns_without_a_compiler(tmp_path):
     script = [ROOT / "run_train.sh", "--config", "debug.toml", "--job.device", "cpu"]
     path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
@@ -43,12 +44,14 @@ def test_the_debug_run_learns_without_a_compiler(tmp_path):
         ("--training.dataset=./no.txt", "no.txt"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_shown_once_without_a_traceback(mistake, words, tmp_path):
     status, output = command("train", *flags(tiny(tmp_path)), mistake)
     assert status == 1
     assert len(output.strip().splitlines()) == 1 and words in output
 
 
+@pytest.mark.slow
 def test_a_bug_is_shown_with_its_traceback(tmp_path):
     status, output = command("train", *flags(tiny(tmp_path)), "--model.name=tests.plugins:BUGGY")
     assert status == 1
@@ -66,6 +69,7 @@ def long_run(folder):
     ("number", "to_a_rank"),
     [(signal.SIGINT, False), (signal.SIGUSR1, False), (signal.SIGTERM, True)],
 )
+@pytest.mark.slow
 def test_a_signal_makes_all_ranks_save_and_exit(number, to_a_rank, tmp_path):
     settings, job, ranks = long_run(tmp_path)
     (ranks[1] if to_a_rank else job).send_signal(number)
@@ -74,6 +78,7 @@ def test_a_signal_makes_all_ranks_save_and_exit(number, to_a_rank, tmp_path):
     assert (tmp_path / f"run/checkpoint/step-{rows(settings)[-1]['step']}/manifest.json").exists()
 
 
+@pytest.mark.slow
 def test_a_folder_takes_one_run_and_ranks_do_not_outlive_their_launcher(tmp_path):
     settings, job, ranks = long_run(tmp_path)
     try:
@@ -85,6 +90,7 @@ def test_a_folder_takes_one_run_and_ranks_do_not_outlive_their_launcher(tmp_path
     trained(1, settings | {"training.steps": 1})
 
 
+@pytest.mark.slow
 def test_under_max_restarts_a_killed_rank_costs_only_the_unsaved_steps(tmp_path):
     extra = {"training.steps": 40, "checkpoint.enable": True, "checkpoint.interval": 5}
     unbroken, settings = (tiny(tmp_path, run=run) | extra for run in ("unbroken", "run"))

@@ -42,6 +42,7 @@ def start_on(host, settings, **variables):
 
 
 @pytest.mark.parametrize("lost", [0, 1], ids=["the rendezvous host", "the other host"])
+@pytest.mark.slow
 def test_a_run_on_two_hosts_survives_the_loss_of_one(lost, hosts, tmp_path):
     extra = {"training.steps": 100_000, "checkpoint.enable": True, "checkpoint.interval": 5}
     single, settings = (tiny(tmp_path, run=run) | extra for run in ("single", "run"))
@@ -63,6 +64,7 @@ def test_a_run_on_two_hosts_survives_the_loss_of_one(lost, hosts, tmp_path):
     np.testing.assert_allclose(curve(settings), curve(single), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_dump_folder_that_is_not_shared_is_found_before_step_1(hosts, tmp_path):
     jobs = [start_on(host, tiny(tmp_path, run=host)) for host in hosts]
     for status, output in map(finish, jobs):

@@ -86,6 +86,7 @@ def with_wandb(cases):
         train(settings | {"metrics.enable_wandb": True})
 
 
+@pytest.mark.slow
 def test_wandb_has_one_run_across_resumes_and_another_for_a_branch(tmp_path, monkeypatch):
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))

@@ -18,6 +18,7 @@ FRAGMENTS = ["the", " object", "'s", "\n", "\n\n", " ", "    ", ".", "1234", "é
 
 
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.slow
 def test_a_long_file_gives_the_tokens_of_the_whole(
     tmp_path, tokens_of, tokenizer_folder, backends, style
 ):

@@ -46,6 +46,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 SAVED = {"checkpoint.enable": True, "checkpoint.last_save_in_hf": True}
 
 
+@pytest.mark.slow
 def test_experts_train_as_in_peft_across_a_resume_on_another_mesh(tmp_path):
     table = FAMILIES["qwen3_moe"] | {"num_hidden_layers": 2}
     net = with_peft(tmp_path, table, target_modules="all-linear").train()
@@ -90,6 +91,7 @@ def held(settings):
     return forms, torch.cat(biases).any().item(), size
 
 
+@pytest.mark.slow
 def test_the_base_is_held_in_the_compute_dtype_and_its_bias_stays(tmp_path):
     settings = tiny(tmp_path, DEEPSEEK) | {"lora.rank": 2, "lora.targets": ["all-linear", "gate"]}
     low = settings | SAVED | {"training.mixed_precision_param": "bfloat16", "training.steps": 2}
@@ -144,6 +146,7 @@ def thaw_the_head(trainer, _):
     trainer.model.lm_head.requires_grad_(True)
 
 
+@pytest.mark.slow
 def test_another_base_or_adapter_is_refused_and_a_moved_base_is_not(run, tmp_path):
     folder, settings = run
     checkpoint, moved = folder / "run/checkpoint/step-3", tmp_path / "moved"

@@ -116,6 +116,7 @@ def two_documents(_trainer, batch):
     batch["positions"] = torch.cat([torch.arange(9), torch.arange(7)]).expand(6, -1)
 
 
+@pytest.mark.slow
 def test_deepseeks_layers_give_the_logits_and_gradients_of_a_plain_loop(tmp_path):
     tensors = exported(tmp_path, reference.DEEPSEEK, 2)
     assert torch.equal(tensors["model.layers.5.shared_head.head.weight"], tensors["lm_head.weight"])

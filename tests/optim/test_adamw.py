@@ -45,7 +45,7 @@ def theirs(parameters):
         ("float32", False, 1e-5),
         ("bfloat16", False, 5e-3),
         ("float8", False, 6e-2),
-        ("float8", True, 6e-2),
+        pytest.param("float8", True, 6e-2, marks=pytest.mark.slow),
     ],
 )
 def test_updates_follow_torchs_adamw(state_dtype, compiled, tolerance):

@@ -131,6 +131,7 @@ MESHES = {
 
 
 @pytest.mark.parametrize("ranks", [4, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_each_matrix_has_one_owner_on_any_mesh(ranks, tmp_path):
     settings = tiny(tmp_path, DEEPSEEK) | MUON | sizes(num_hidden_layers=2)
     settings |= {"training.steps": 2}
@@ -144,6 +145,7 @@ def test_each_matrix_has_one_owner_on_any_mesh(ranks, tmp_path):
         assert_same(found, expected)
 
 
+@pytest.mark.slow
 def test_low_precision_momentum_is_near_float32s_on_any_mesh(tmp_path):
     settings = tiny(tmp_path) | MUON | sizes(num_hidden_layers=1) | {"optimizer.eps": 1.0}
     tolerances = {"float32": 2e-4, "bfloat16": 2e-2, "float8": 2e-1}
@@ -194,6 +196,7 @@ def state_bytes(settings):
     return sum(local(tensor).nbytes for state in states for tensor in state.values())
 
 
+@pytest.mark.slow
 def test_plan_counts_the_momentum(tmp_path):
     settings = tiny(tmp_path, DEEPSEEK) | layout(ep=2)
     cases = {

@@ -36,6 +36,7 @@ def come_and_go():
     return block(512 * MIB).data_ptr() == first
 
 
+@pytest.mark.slow
 def test_tensors_never_overlap_and_holes_merge():
     assert on_ranks(1, come_and_go) == [True]
 
@@ -48,6 +49,7 @@ def refill_a_hole():
     return block(2 * MIB).data_ptr() == snug
 
 
+@pytest.mark.slow
 def test_the_smallest_hole_that_fits_is_used():
     assert on_ranks(1, refill_a_hole) == [True]
 

@@ -67,6 +67,7 @@ def calls(names, trainer):
         (2, "reduce_gradients", "has no gradient"),
     ],
 )
+@pytest.mark.slow
 def test_calls_out_of_order(ranks, names, words, tmp_path):
     assert_all_say(ranks, tiny(tmp_path), partial(calls, names), words, "step 2")
 
@@ -101,6 +102,7 @@ def bypass(path, keep_edge, trainer, _batch):
         ("model.layers.1.self_attn", layout(tp=2)),
     ],
 )
+@pytest.mark.slow
 def test_a_module_unused_on_one_rank_gives_the_right_gradient(path, mesh, tmp_path):
     settings = tiny(tmp_path, DEEPSEEK) | mesh
     assert_same(*(traced(2, settings, partial(bypass, path, edge)) for edge in (False, True)))
@@ -133,6 +135,7 @@ def detach(path, keep_edge, trainer, _batch):
         ("model.layers.1.post_attention_layernorm", layout(ep=2)),
     ],
 )
+@pytest.mark.slow
 def test_an_output_detached_on_one_rank_gives_the_right_gradient(path, mesh, tmp_path):
     settings = tiny(tmp_path, DEEPSEEK) | mesh | {"comm.train_timeout_seconds": 30}
     assert_same(*(traced(2, settings, partial(detach, path, edge)) for edge in (False, True)))
@@ -177,6 +180,7 @@ def test_an_edited_batch_is_checked(key, change, words, tmp_path):
     assert_all_say(2, tiny(tmp_path) | layout(tp=2), fault, words, kind=DataError)
 
 
+@pytest.mark.slow
 def test_a_model_with_dropout_repeats(tmp_path):
     first, second = (traced(2, tiny(tmp_path) | plugin("DROPOUT")) for _ in range(2))
     assert_same(first, second, tolerance=0)
@@ -205,6 +209,7 @@ def freeze_the_first_half(trainer, _batch):
 
 
 @pytest.mark.parametrize(("schedule", "layers"), [("1F1B", [2, 2]), ("Interleaved1F1B", [1] * 4)])
+@pytest.mark.slow
 def test_a_whole_pipeline_stage_may_be_frozen(schedule, layers, tmp_path):
     stages = layout(pp=2) | {"parallelism.pipeline_parallel_stage_layers": layers}
     stages |= {"parallelism.pipeline_parallel_schedule": schedule}
@@ -318,6 +323,7 @@ def drift(name, then, trainer):
         (f"{NORM}.weight", layout(replicate=2) | {"optimizer.lr": 0}, "train_step"),
     ],
 )
+@pytest.mark.slow
 def test_copies_one_bit_apart(name, mesh, then, tmp_path):
     settings = tiny(tmp_path, DEEPSEEK) | mesh | {"debug.check_replicas_freq": 2}
     assert_all_say(2, settings, partial(drift, name, then), name, "rank 1 differs from rank 0")
@@ -349,6 +355,7 @@ def lose_rank_1(how, trainer):
 
 @pytest.mark.parametrize("how", ["died", "stalled"])
 @pytest.mark.parametrize(("mesh", "phase"), [({}, "backward"), (layout(pp=2), "pipeline")])
+@pytest.mark.slow
 def test_a_lost_rank_is_reported_with_step_and_phase(how, mesh, phase, tmp_path):
     settings = tiny(tmp_path) | mesh | {"comm.train_timeout_seconds": 3}
     error, _ = outcomes(2, after_a_sound_step, settings, partial(lose_rank_1, how))

@@ -153,6 +153,7 @@ def test_a_rank_whose_experts_get_no_token(tmp_path):
 
 
 @pytest.mark.parametrize("mesh", [layout(tp=2, ep=2), layout(pp=2) | INTERLEAVED], ids=["tp", "pp"])
+@pytest.mark.slow
 def test_bfloat16_follows_float32_and_the_bias_still_moves(mesh, one_process, tmp_path):
     settings = tiny(tmp_path, DEEPSEEK) | mesh | {"training.mixed_precision_param": "bfloat16"}
     found = traced(4, settings, uneven_documents)

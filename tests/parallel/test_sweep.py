@@ -118,6 +118,7 @@ def test_the_two_tiers_draw_every_axis_and_every_kind_of_copied_weight():
 
 
 @pytest.mark.parametrize("seed", [*range(CASES), *SLOW])
+@pytest.mark.slow
 def test_a_random_layout_matches_one_process(seed, tmp_path):
     model, maths, way, ranks = draw(seed)
     settings, edit = tiny(tmp_path, model) | maths, uneven_documents if seed % 2 else None

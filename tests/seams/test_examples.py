@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -25,6 +26,7 @@ from tests.harness import (
 )
 
 
+@pytest.mark.slow
 def test_lion_resumes_on_another_mesh(tmp_path):
     net = reference.save_random_model(tmp_path / "start", reference.DEEPSEEK)
     settings = from_folder(tmp_path) | {
@@ -53,6 +55,7 @@ def train_with_weights(settings):
     return snapshot(trainer)
 
 
+@pytest.mark.slow
 def test_a_weight_for_each_token(tmp_path):
     net = reference.save_random_model(tmp_path / "start", reference.LLAMA)
     start, plain = copy.deepcopy(net.state_dict()), []

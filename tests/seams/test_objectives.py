@@ -48,6 +48,7 @@ def with_z_loss(logits, labels):
     return F.cross_entropy(logits.mT, labels), 0.05 * logits.logsumexp(-1).square().mean()
 
 
+@pytest.mark.slow
 def test_objectives_train_and_validate_as_plain_loops(tmp_path):
     start = reference.save_random_model(tmp_path / "start", reference.LLAMA)
     own = {"objective.name": f"{__name__}:PerSequence", "objective.options.beta": 0.02}

@@ -145,6 +145,7 @@ def whitened(settings):
     return trace | {"calls": piece(calls)}
 
 
+@pytest.mark.slow
 def test_a_matrix_method_gets_whole_matrices(tmp_path):
     settings = tiny(tmp_path, DEEPSEEK) | named("Whitened") | sizes(num_hidden_layers=2)
     settings |= {"training.steps": 1, "training.max_norm": 1e9, "optimizer.lr": 1.0}
@@ -198,6 +199,7 @@ class Momentum(MomentOptimizer):
         weights.sub_(scalars[0] * moments[0])
 
 
+@pytest.mark.slow
 def test_an_optimizer_on_the_codec_takes_every_state_dtype(tmp_path):
     settings = tiny(tmp_path) | layout(tp=2) | {"optimizer.weight_decay": 0.0}
     sgd = {"optimizer.name": "torch.optim:SGD", "optimizer.options.momentum": 0.9}

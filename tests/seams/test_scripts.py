@@ -121,6 +121,7 @@ def set_rates_and_state(settings):
     return snapshot(trainer)
 
 
+@pytest.mark.slow
 def test_rates_and_state_set_by_hand_stay(tmp_path):
     settings = tiny(tmp_path) | {"checkpoint.enable": True, "lr_scheduler.warmup_steps": 4}
     _, log = merged_with_log(1, set_rates_and_state, settings | {"training.steps": 2})
