@@ -241,7 +241,7 @@ class Trainer:
         out, state = self.folder.path / "hf", self._checkpoints.state
         with self._watch.phase("export"):
             self._export.from_live(state, self.world, out, self.data.tokenizer, self.folder.run_id)
-        logger.info("Exported %s", out)
+        logger.info("Exported %s%s", out, ", and adapter/ beside it" if self.info.adapter else "")
         if name := self.model.custom_name:
             kind = self.info.spec.hf_architecture
             logger.info("Other programs will load it as a %s, and not as %s.", kind, name)
