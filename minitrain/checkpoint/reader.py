@@ -48,9 +48,9 @@ class Reader:
         spec = spec_for_type(name, table["model_type"], source)
         model = Decoder(spec, spec.config_class.from_hf(table, source), mtp_layers_in(table))
         model.custom_name = None if name in BUILT_IN else name
-        return (
-            model.with_adapter(Adapter(**adapter)) if (adapter := self.manifest.adapter) else model
-        )
+        if self.manifest.adapter:
+            return model.with_adapter(Adapter(**self.manifest.adapter))
+        return model
 
     def weights(self, model: Decoder) -> Read:
         """`model` is from `meta_model`, and not yet cut."""

@@ -1,7 +1,7 @@
 """Read a source as documents: texts, conversations or token ids."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -107,6 +107,23 @@ def _from_file(path: Path, source: Source, notes: Notes, progress: Progress) -> 
 def _columns(source: Source) -> set[str]:
     """Those that may be needed, in lower case."""
     return {(source.text_column or "text").lower(), *chain(*SHAPES), *EXTRAS, *MASKS, *SIDES}
+
+
+def read_records(
+    source: Source, wanted: set[str] | None, progress: Progress, refusal: Callable[[Path], str]
+) -> Records:
+    """For uses that plain text cannot serve. `refusal` gives the message for such a file."""
+    if source.kind in ("hub", "saved"):
+        yield from dataset_of(source, wanted)
+        return
+    for path in source.files or [source.path]:
+        if format_of(path) in TABLES:
+            yield from table_records(path, wanted)
+            progress(path.stat().st_size)
+        elif read := RECORD_READERS.get(format_of(path)):
+            yield from read(path, progress)
+        else:
+            raise DataError(refusal(path))
 
 
 def dataset_of(source: Source, wanted: set[str] | None) -> Records:

@@ -15,15 +15,14 @@ from minitrain.data.documents import (
     SIDES,
     Conversation,
     check_unicode,
-    dataset_of,
     question_and_answer,
+    read_records,
 )
 from minitrain.data.encode import BATCH, encode_chats, joined
-from minitrain.data.formats import RECORD_READERS, TABLES, Progress, Records, format_of, loads
+from minitrain.data.formats import Progress, loads
 from minitrain.data.messages import is_trained, usual_role
 from minitrain.data.notes import Notes
 from minitrain.data.sources import Source
-from minitrain.data.tables import table_records
 from minitrain.data.template import shared_start
 from minitrain.data.tokenizer import Tokenizer
 from minitrain.errors import DataError, listed
@@ -38,7 +37,8 @@ def read_pairs(source: Source, notes: Notes, progress: Progress) -> Iterator[lis
     """Each record's two sides. They have the same `prompt`, and `rest` is the answer."""
     if source.text_column:
         raise DataError(f'{NEEDS_PAIRS}, so text_column = "{source.text_column}" has no use.')
-    for place, record in _records(source, progress):
+    is_text = f"{NEEDS_PAIRS}, but {source} is plain text. {ADVICE}"
+    for place, record in read_records(source, COLUMNS, progress, lambda _: is_text):
         record = record if isinstance(record, dict) else {"text": record}
         cells = {name.lower(): cell for name, cell in record.items()} | record
         if not all(side in cells for side in SIDES):
@@ -53,20 +53,6 @@ def read_pairs(source: Source, notes: Notes, progress: Progress) -> Iterator[lis
         else:
             advice = 'Give a "prompt", or begin both answers with it.'
             notes.add("skipped pairs that do not answer one prompt", place, advice)
-
-
-def _records(source: Source, progress: Progress) -> Records:
-    if source.kind in ("hub", "saved"):
-        yield from dataset_of(source, COLUMNS)
-        return
-    for path in source.files or [source.path]:
-        if format_of(path) in TABLES:
-            yield from table_records(path, COLUMNS)
-            progress(path.stat().st_size)
-        elif read := RECORD_READERS.get(format_of(path)):
-            yield from read(path, progress)
-        else:
-            raise DataError(f"{NEEDS_PAIRS}, but {source} is plain text. {ADVICE}")
 
 
 def _sides(place: str, cells: dict[str, Any], notes: Notes) -> list[Conversation] | None:

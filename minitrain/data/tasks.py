@@ -9,11 +9,10 @@ import torch
 
 from minitrain.batch import NO_LABEL, Batch
 from minitrain.config import Config
-from minitrain.data.documents import dataset_of
-from minitrain.data.formats import RECORD_READERS, TABLES, Records, format_of
+from minitrain.data.documents import read_records
+from minitrain.data.formats import Records
 from minitrain.data.questions import Question, read_questions
 from minitrain.data.sources import Source, locate
-from minitrain.data.tables import table_records
 from minitrain.data.tokenizer import Tokenizer
 from minitrain.errors import ConfigError, DataError
 
@@ -77,16 +76,12 @@ def request_batches(
 
 
 def _records(source: Source) -> Records:
-    if source.kind in ("hub", "saved"):
-        yield from dataset_of(source, None)
-        return
-    for path in source.files or [source.path]:
-        if format_of(path) in TABLES:
-            yield from table_records(path, None)
-        elif read := RECORD_READERS.get(format_of(path)):
-            yield from read(path, lambda _: None)
-        else:
-            raise DataError(f"{source}: {path} is not .jsonl, .json, .csv, .tsv or .parquet.")
+    return read_records(
+        source,
+        wanted=None,
+        progress=lambda _: None,
+        refusal=lambda path: f"{source}: {path} is not .jsonl, .json, .csv, .tsv or .parquet.",
+    )
 
 
 def _encode(question: Question, tokenizer: Tokenizer, vocab_size: int, most: int) -> list[Request]:

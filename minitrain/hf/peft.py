@@ -51,7 +51,7 @@ class PeftFolder:
         self.folder = local_folder(name, [CONFIG_FILE, WEIGHTS_FILE], KEY)
         self._table = table = read_json(self.folder / CONFIG_FILE, ConfigError)
         for key, value in table.items():
-            if value not in _ONLY[key] if key in _ONLY else value and key not in _UNDERSTOOD:
+            if not _is_supported(key, value):
                 raise ConfigError(
                     f"{self.folder / CONFIG_FILE} has {key} = {json.dumps(value)}, which minitrain "
                     "lacks." + " Set it to 0 there, to train without." * (key == "lora_dropout")
@@ -122,6 +122,12 @@ class PeftFolder:
                 self._values[name] = self._left.pop(key)
                 whole[name] = any(f".{module}." in f".{key}" for module in saved)
         return whole
+
+
+def _is_supported(key: str, value: Any) -> bool:
+    if key in _ONLY:
+        return value in _ONLY[key]
+    return key in _UNDERSTOOD or not value  # an unknown option that is off changes nothing
 
 
 def write_adapter(

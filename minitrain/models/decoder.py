@@ -230,10 +230,10 @@ class Decoder(nn.Module):
 
     def rebalance(self, loads: Mapping[int, Tensor], rate: float) -> None:
         """Move each router's bias by its layer's load. It stays if frozen, as under LoRA."""
+        if self.adapter:
+            return
         for number, router in self.routers().items():
-            if not self.adapter and any(
-                parameter.requires_grad for parameter in router.parameters()
-            ):
+            if any(parameter.requires_grad for parameter in router.parameters()):
                 device = next(router.parameters()).device
                 router.rebalance(loads[number].to(device, non_blocking=True), rate)
 
