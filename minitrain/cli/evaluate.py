@@ -161,6 +161,8 @@ def _load(
         if reader:
             read = reader.weights(model := reader.meta_model(config.model.name))
             stored = None if config.model.hf_assets_path else reader.tokenizer()
+        elif base:
+            raise ConfigError("--base is for a LoRA checkpoint, and this model is no checkpoint.")
         else:
             model, stored = build_model(config.model), None
             read = Pretrained(str(config.model.from_pretrained), model).read

@@ -33,8 +33,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--adapter", action="store_true", help="write a LoRA adapter for PEFT")
     parser.add_argument("--base", help="where a LoRA checkpoint's base is, if it has moved")
     options = parser.parse_args(arguments)
-    if options.adapter and (len(options.checkpoint) > 1 or options.dtype):
-        parser.error("--adapter takes one checkpoint, and is written in float32")
+    if options.adapter and (len(options.checkpoint) > 1 or options.dtype or options.base):
+        parser.error("--adapter takes one checkpoint and no --base, and is written in float32")
     out = options.out.resolve()
     if out.is_file() or any(out.glob("*")):
         raise CheckpointError(f"{options.out} is not empty. Remove it, or name a new folder.")

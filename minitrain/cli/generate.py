@@ -114,6 +114,8 @@ def _load(options: argparse.Namespace) -> tuple[Decoder, Tokenizer]:
         read({key: tensor.detach() for key, tensor in model.tensors().items()})
         stored = None if tokenizer_path else reader.tokenizer()
         return model.eval(), stored or load_tokenizer(from_settings(settings))
+    if options.base:
+        raise ConfigError(f"--base is for a LoRA checkpoint, and {path} is no checkpoint.")
     if Path(path, "hf").is_dir():  # a dump folder with only its export
         path = str(Path(path, "hf"))
     config = from_settings(settings | {"model.from_pretrained": path})

@@ -151,14 +151,18 @@ def _from_records(records: Records, column: str | None, notes: Notes) -> Iterato
             notes.add("skipped empty records", place)
 
 
+def cells_of(record: dict[str, Any]) -> dict[str, Any]:
+    # A spreadsheet's header may say Text or TEXT.
+    cells = {name.lower(): cell for name, cell in record.items()} | record
+    return cells | {name: None for name, cell in cells.items() if cell != cell}  # pandas' NaN
+
+
 def _document(place: str, record: Any, column: str | None, notes: Notes) -> Document | None:
     if isinstance(record, str) or not record:
         return _text(place, record or "")
     if not isinstance(record, dict):
         raise DataError(f"{place} is {record!r:.60}, where an object with a text should be.")
-    # A spreadsheet's header may say Text or TEXT.
-    cells = {name.lower(): cell for name, cell in record.items()} | record
-    cells |= {name: None for name, cell in cells.items() if cell != cell}  # pandas' NaN for null
+    cells = cells_of(record)
     is_found = column is None
     shapes = [shape for shape in SHAPES if shape[0] in cells and shape[-1] in cells]
     if is_found and all(side in cells for side in SIDES):

@@ -8,12 +8,14 @@ import numpy as np
 
 from minitrain.data import chat
 from minitrain.data.chat import Chat
+from minitrain.data.columns import with_columns
 from minitrain.data.corpus import Corpus
 from minitrain.data.documents import (
     EXTRAS,
     MESSAGES_IN_JSON,
     SIDES,
     Conversation,
+    cells_of,
     check_unicode,
     question_and_answer,
     read_records,
@@ -40,7 +42,7 @@ def read_pairs(source: Source, notes: Notes, progress: Progress) -> Iterator[lis
     is_text = f"{NEEDS_PAIRS}, but {source} is plain text. {ADVICE}"
     for place, record in read_records(source, COLUMNS, progress, lambda _: is_text):
         record = record if isinstance(record, dict) else {"text": record}
-        cells = {name.lower(): cell for name, cell in record.items()} | record
+        cells = cells_of(record)
         if not all(side in cells for side in SIDES):
             found = listed(map(repr, record), limit=30)
             raise DataError(f"{NEEDS_PAIRS}, but {place} has {found}. {ADVICE}")
@@ -49,7 +51,9 @@ def read_pairs(source: Source, notes: Notes, progress: Progress) -> Iterator[lis
         elif cells["chosen"] == cells["rejected"]:
             notes.add("skipped pairs whose answers are the same", place)
         elif sides := _sides(place, cells, notes):
-            yield sides
+            for chosen in with_columns(iter(sides[:1]), notes):  # one side: a pair counts once
+                assert isinstance(chosen, Conversation)
+                yield [chosen, chosen._replace(rest=sides[1].rest)]
         else:
             advice = 'Give a "prompt", or begin both answers with it.'
             notes.add("skipped pairs that do not answer one prompt", place, advice)
@@ -93,8 +97,9 @@ def _of_strings(sides: list[Conversation], notes: Notes) -> list[Conversation] |
         notes.add("pairs whose answers repeat the prompt, which is read once", sides[0].place)
     if not (prompt := prompt or shared_start(*answers)):
         return None
+    asked = [{"role": "user", "content": prompt}]
     return [
-        side._replace(prompt=[{"content": prompt}], rest=[{"content": answer[len(prompt) :]}])
+        side._replace(prompt=asked, rest=[{"role": "assistant", "content": answer[len(prompt) :]}])
         for side, answer in zip(sides, answers)
     ]
 

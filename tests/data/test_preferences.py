@@ -110,3 +110,18 @@ def test_settings_without_effect_are_refused(pairs, load):
         pairs([PAIR], data__packing="best_fit")
     with pytest.raises(ConfigError, match=r"objective\.options"):
         pairs([PAIR], objective__options={"beta": 1})
+
+
+def test_the_columns_beside_a_pair_act_as_beside_a_chat(pairs, chat_folder):
+    record = {"prompt": [ASK], "chosen": [YES], "rejected": [NO]}
+    off = [record | {"weight": 0}, record | {"label": False}]
+    folder = chat_folder(TEMPLATE)
+    data = pairs([*off, record | {"system": "S"}], model__hf_assets_path=folder)
+    assert data.record["samples"] == [1]
+    assert shown(data, 1) == [["<|turn|>system:S</s>;" + line for line in AS_CHAT]]
+
+
+def test_strings_beside_a_system_prompt_and_a_nan_are_reported(pairs, caplog):
+    repeated = {"chosen": "Q yes", "rejected": "Q no", "system": "S"}
+    assert pairs([repeated, PAIR | {"rejected": float("nan")}]).record["samples"] == [1]
+    assert "need messages, not strings" in caplog.text and "lack an answer: 1" in caplog.text

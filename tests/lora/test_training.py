@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from minitrain import CheckpointError
+from minitrain import CheckpointError, ConfigError
 from minitrain.checkpoint import Manifest
 from minitrain.cli import evaluate, export, generate
 from minitrain.cli.plan.memory import memory_of
@@ -189,3 +189,14 @@ def test_verify_takes_an_adapter_of_pefts(tmp_path):
     settings = from_folder(tmp_path) | {"lora.from_pretrained": str(tmp_path / "adapter")}
     status, output = command("verify", *flags(settings | layout(tp=2, ep=2)), "--compile", NGPU=2)
     assert status == 0 and " trained" in output, output
+
+
+def test_a_base_that_would_not_be_used_is_refused(run, tmp_path):
+    hf, base = str(run[0] / "run/hf"), ["--base", str(run[0] / "start")]
+    with pytest.raises(ConfigError, match="--base"):
+        generate.main([hf, "--prompt=The", "--max-new-tokens=1", *base])
+    data = flags({"validation.dataset": run[1]["training.dataset"], "training.seq_len": 16})
+    with pytest.raises(ConfigError, match="--base"):
+        on_ranks(1, evaluate.evaluate, [hf, *data, *base])
+    with pytest.raises(SystemExit):
+        export.main([str(run[0] / "run"), str(tmp_path / "out"), "--adapter", *base])
