@@ -315,6 +315,20 @@ class ParallelismConfig:
     """The number of layers in each stage. Empty: balanced by FLOPs."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
     """Whether to free gathered weights until backward. `default` does, except in a pipeline."""
+    fsdp_once_per_step: bool = key(
+        False,
+        When(
+            'beside fsdp_reshard_after_forward = "always". Remove one of them',
+            lambda c: c.parallelism.fsdp_reshard_after_forward != "always",
+        ),
+    )
+    """Gather the weights and reduce the gradients once a step, and not once a microbatch, as a
+    pipeline always does. A rank then holds both unsharded."""
+
+    @property
+    def keeps_gathered(self) -> bool:
+        """Whether weights and gradients stay unsharded from one microbatch to the next."""
+        return self.fsdp_once_per_step or self.pipeline_parallel_degree > 1
 
 
 @dataclass(frozen=True)

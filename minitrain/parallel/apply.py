@@ -31,6 +31,8 @@ class ShardedModel:
     """Of all pipeline ranks."""
     dtype: torch.dtype
     compiled: Collection[str]
+    keeps_gathered: bool
+    """Whether weights and gradients stay unsharded from one microbatch to the next."""
 
 
 @dataclass
@@ -38,6 +40,7 @@ class BlockOptions:
     compiled: set[str]
     """Some of `compile.components`."""
     recomputation: ActivationCheckpointConfig
+    keeps_gathered: bool
     fsdp_collectives: tuple[Any, Any] | None = None
     """An all-gather and a reduce-scatter for FSDP2, in place of the backend's."""
 
@@ -61,15 +64,16 @@ def parallelize(
     if dims.ep * dims.etp > 1:
         apply_expert_parallel(model, mesh)
 
-    options = BlockOptions(set(compiled), config.activation_checkpoint)
+    settings = config.parallelism
+    options = BlockOptions(set(compiled), config.activation_checkpoint, settings.keeps_gathered)
     for converter in converters:
         converter.shard(model, mesh, options)
     _wrap_blocks(model, mesh, options)
 
-    policy = config.parallelism.fsdp_reshard_after_forward
-    reshard = policy == "always" or (policy == "default" and dims.pp == 1)
+    policy, keeps = settings.fsdp_reshard_after_forward, options.keeps_gathered
+    reshard = policy == "always" or (policy == "default" and not keeps)
     fsdp.apply_fsdp(model, mesh, dtype, reshard, options.fsdp_collectives)
-    return ShardedModel(model, info, mesh, stages, dtype, sorted(options.compiled))
+    return ShardedModel(model, info, mesh, stages, dtype, sorted(options.compiled), keeps)
 
 
 def _wrap_blocks(model: Decoder, mesh: Mesh, options: BlockOptions) -> None:

@@ -108,15 +108,15 @@ def units_of(module: nn.Module) -> list[FSDPModule]:
     return [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
 
 
-def set_gradient_sync(units: list[FSDPModule], is_last: bool, pipelined: bool) -> None:
-    """All-reduce over HSDP replicas only in the last microbatch. In a pipeline, whose
-    microbatches are many, the reduce-scatter waits for it too."""
+def set_gradient_sync(units: list[FSDPModule], is_last: bool, keeps_gathered: bool) -> None:
+    """All-reduce over HSDP replicas only in the last microbatch. With `keeps_gathered`, the
+    reduce-scatter and the resharding wait for it too."""
     for unit in units:
-        if pipelined:
+        if keeps_gathered:
             unit.set_requires_gradient_sync(is_last, recurse=False)
             unit.set_reshard_after_backward(is_last, recurse=False)
         unit.set_requires_all_reduce(is_last, recurse=False)
-    units[0].set_is_last_backward(is_last or not pipelined)
+    units[0].set_is_last_backward(is_last or not keeps_gathered)
 
 
 def reshard(model: Any) -> None:

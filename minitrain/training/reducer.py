@@ -25,6 +25,7 @@ class Reducer:
 
     def attach(self, sharded: ShardedModel) -> None:
         self.mesh, self.stages = sharded.mesh, sharded.stages
+        self.keeps_gathered = sharded.keeps_gathered
         self.parameters = dict(sharded.model.named_parameters())
         self.units = fsdp.units_of(sharded.model)
         self.replicas = grads.find_replicas(sharded.model, sharded.mesh)
@@ -35,7 +36,7 @@ class Reducer:
         return nullcontext()
 
     def before_backward(self, stage: Stage, is_last: bool) -> None:
-        fsdp.set_gradient_sync(self.units, is_last, pipelined=self.mesh.dims.pp > 1)
+        fsdp.set_gradient_sync(self.units, is_last, self.keeps_gathered)
 
     def after_backward(self) -> None:
         """After a batch's last backward pass."""

@@ -43,8 +43,8 @@ class Usage:
                 if p in names
             ]
             unit.register_forward_pre_hook(partial(self._watch_gathered, own))
-            # FSDP2's own zeros miss what a pipeline accumulates.
-            if fsdp_reduces and (sharded.mesh.dims.pp > 1 or not REDUCES_UNUSED):
+            # FSDP2's own zeros have another dtype than the gradients that it has accumulated.
+            if fsdp_reduces and (sharded.keeps_gathered or not REDUCES_UNUSED):
                 before_fsdp_reduces(unit, _zero_unused)
 
     def freezing(self) -> list[bool]:

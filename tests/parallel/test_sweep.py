@@ -96,6 +96,8 @@ def draw(seed):
         "parallelism.pipeline_parallel_schedule": "Interleaved1F1B" if interleaves else "1F1B",
         "parallelism.fsdp_reshard_after_forward": pick(["default", "always", "never"]),
     }
+    if way["parallelism.fsdp_reshard_after_forward"] != "always":
+        way["parallelism.fsdp_once_per_step"] = pick([False, True])
     return {"model.name": family}, maths, way, ranks
 
 

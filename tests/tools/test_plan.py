@@ -131,12 +131,16 @@ def recompute(mode, option="2"):
 BFLOAT16 = {"training.mixed_precision_param": "bfloat16"}
 INTERLEAVED = {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B"}
 NEVER = {"parallelism.fsdp_reshard_after_forward": "never"}
+ONCE = {"parallelism.fsdp_once_per_step": True}
 EXACT = {"training.exact": True}
 TIED = sizes(tie_word_embeddings=True)
 # With long sequences activations make most of the peak, and with short ones the weights do.
 LAYOUTS = {
     "fsdp": (2, LLAMA, 16, batch(2, 1)),
     "fsdp, tied": (3, LLAMA, 32, batch(8, 2) | TIED | NEVER | BFLOAT16),
+    "fsdp, once a step": (2, LLAMA, 32, batch(8, 1) | ONCE | BFLOAT16),
+    "ep, once a step": (2, DEEPSEEK, 64, batch(8, 1) | layout(ep=2) | ONCE),
+    "exact, once a step": (2, LLAMA, 32, batch(6, 1) | TIED | EXACT | ONCE),
     "hsdp": (4, LLAMA, 64, batch(16, 2) | layout(replicate=2) | recompute("selective") | BFLOAT16),
     "tp": (4, LLAMA, 128, batch(8, 2) | layout(tp=2) | recompute("full")),
     "tp, copied key-value heads": (4, LLAMA, 32, batch(4, 2) | layout(tp=4)),
@@ -390,11 +394,10 @@ def searched_and_enumerated(memory):
     parts, times = ModelParts(config), {}
     hardware = dataclasses.replace(DEVICES["A100"], memory=memory, ranks_per_host=2)
     for tp, cp, replicate, local, policy, mode in itertools.product(
-        (1, 2), (1, 2, 4, 8), (1, 2, 4, 8), (1, 2, 4, 8, 16), ("default", "never"),
+        (1, 2), (1, 2, 4, 8), (1, 2, 4, 8), (1, 2, 4, 8, 16), ({}, NEVER, ONCE),
         (*map(recompute, ("none", "selective", "full")), recompute("selective", "op")),
     ):  # fmt: skip
-        settings = layout(tp=tp, cp=cp, replicate=replicate) | batch(16, local) | mode
-        settings["parallelism.fsdp_reshard_after_forward"] = policy
+        settings = layout(tp=tp, cp=cp, replicate=replicate) | batch(16, local) | mode | policy
         with suppress(ConfigError):
             one = layout_of(parts, with_settings(config, settings), 8)
             if fullest_rank(parts, one)[1].total <= USABLE_MEMORY * memory:
@@ -407,6 +410,23 @@ def searched_and_enumerated(memory):
 def test_the_search_finds_what_trying_everything_does():
     ((found, expected),) = on_ranks(1, searched_and_enumerated, 45 * 10**9)
     assert len(found) == 4 and found == pytest.approx(expected[:4])
+
+
+def searched_on_a_slow_network(memory):
+    config = load_config(["--config=llama3_8b", "--training.global_batch_size=64"])
+    hardware = dataclasses.replace(
+        DEVICES["H100"], memory=memory, network_bandwidth=1e9, ranks_per_host=1
+    )
+    pinned = [*layout(pp=1, tp=1, cp=1, replicate=1), "training.local_batch_size"]
+    search = Search(ModelParts(config), 8, hardware, pinned)
+    return search.changes(*search.best(1))
+
+
+@pytest.mark.slow
+def test_the_search_gathers_once_a_step_where_that_fits():
+    cases = {"roomy": (141 * 10**9,), "tight": (60 * 10**9,)}
+    (found,) = on_ranks(1, each, searched_on_a_slow_network, cases)
+    assert ONCE.items() <= found["roomy"].items() and not ONCE.keys() & found["tight"].keys()
 
 
 @pytest.mark.slow

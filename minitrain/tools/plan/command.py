@@ -303,6 +303,7 @@ def _savings(parts: ModelParts, layout: Layout) -> list[tuple[int, str]]:
         "training.local_batch_size": 1,
         "optimizer.state_dtype": "float8",
         "parallelism.fsdp_reshard_after_forward": "default",
+        "parallelism.fsdp_once_per_step": False,
         "parallelism.data_parallel_replicate_degree": 1,
         "parallelism.tensor_parallel_degree": 2 * dims.tp,
         "parallelism.context_parallel_degree": 2 * dims.cp,

@@ -85,8 +85,8 @@ def estimate_memory(parts: ModelParts, layout: Layout, rank: int) -> Memory:
     weights = sum(unit.stored_bytes for unit in units)
     trained = sum(unit.trained // unit.ranks for unit in units)
     optimizer = int(trained * parts.state_per_element)
-    if layout.dims.pp > 1:
-        activations, moments = _in_a_pipeline(parts, layout, rank, chunks)
+    if layout.keeps_gathered and layout.batch.microbatches * layout.dims.pp > 1:
+        activations, moments = _kept_gathered(parts, layout, rank, chunks)
     else:
         activations, moments = _in_backward(parts, layout, chunks[0])
     held, working = max((4 * trained, 0), *moments, key=sum)
@@ -137,12 +137,12 @@ def _in_backward(
     return activations, moments
 
 
-def _in_a_pipeline(
+def _kept_gathered(
     model: ModelParts, layout: Layout, rank: int, chunks: list[list[Part]]
 ) -> tuple[float, list[Moment]]:
-    """Gathered weights stay until the last microbatch."""
+    """Gathered weights stay until the last microbatch, in a pipeline or on a single stage."""
     degree, count, size = layout.dims.pp, layout.batch.microbatches, model.dtype.itemsize
-    hidden = model.hidden_bytes(layout.dims, layout.batch.microbatch_size)
+    hidden = model.hidden_bytes(layout.dims, layout.batch.microbatch_size) * (degree > 1)
     # A stage's input, and the copy of its output that is sent.
     kept = [sum(part.kept for part in chunk) + 2 * hidden for chunk in chunks]
     activations = max(

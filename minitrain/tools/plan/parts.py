@@ -61,7 +61,11 @@ class Layout(NamedTuple):
     @property
     def reshards(self) -> bool:
         policy = self.config.parallelism.fsdp_reshard_after_forward
-        return policy == "always" or (policy == "default" and self.dims.pp == 1)
+        return policy == "always" or (policy == "default" and not self.keeps_gathered)
+
+    @property
+    def keeps_gathered(self) -> bool:
+        return self.config.parallelism.keeps_gathered
 
 
 class Weight(NamedTuple):

@@ -156,10 +156,9 @@ class Search:
         share = math.ceil(self.sequences / dims.dp)
         powers = (2**n for n in range(share.bit_length()))
         sizes = self._choices("training.local_batch_size", sorted({*powers, share}))
-        policies = ["default", "never"] if dims.pp == 1 and dims.world_size > 1 else ["default"]
-        policies = self._choices("parallelism.fsdp_reshard_after_forward", policies)
+        policies = self._policies(dims)
         for (schedule, stages), policy in itertools.product(self._schedules(dims.pp), policies):
-            settings = degrees | schedule | {"fsdp_reshard_after_forward": policy}
+            settings = degrees | schedule | policy
             parallelism, counts = replace(self.config.parallelism, **settings), set()
             for size in sizes:
                 training = replace(
@@ -176,6 +175,16 @@ class Search:
                 if least.total > self.room:
                     break  # nor will a larger microbatch
                 yield layout
+
+    def _policies(self, dims: ParallelDims) -> list[dict[str, Any]]:
+        """How long gathered weights stay. Of two that are equally fast, the first is taken."""
+        reshard, once = "fsdp_reshard_after_forward", "fsdp_once_per_step"
+        count = 2 if dims.pp == 1 and dims.world_size > 1 else 1
+        pairs = itertools.product(
+            self._choices(f"parallelism.{once}", [False, True][:count]),
+            self._choices(f"parallelism.{reshard}", ["default", "never"][:count]),
+        )
+        return [{once: x, reshard: y} for x, y in pairs if not (x and y == "always")]
 
     def _list_schedules(self, degree: int) -> list[tuple[dict[str, Any], Stages]]:
         """The settings of each schedule that the model has the layers for, and its stages."""

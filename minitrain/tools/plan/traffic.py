@@ -66,10 +66,10 @@ def _of_weights(model: ModelParts, layout: Layout, part: Part, unit: Unit) -> It
     regathers, shard = layout.reshards and not part.stays_gathered, 4 * unit.trained // unit.ranks
     # An exact run treats the two ends of a tied embedding as two stages, even on one rank.
     ends = 1 + (model.exact and dims.pp == 1 and part.in_root)
-    if dims.pp == 1:
+    if not layout.keeps_gathered:
         gathers, reductions = count * (ends + regathers), count * ends
     else:  # weights stay after backward, and gradients wait for the last microbatch
-        gathers, reductions = 1 + count * regathers, count if model.exact else 1
+        gathers, reductions = 1 + count * regathers, count * ends if model.exact else 1
     others, beside = 1 - 1 / unit.ranks, min(reductions, count)
     yield Flow(unit.axis, gathers * size * unit.elements * others, gathers, beside)
     yield Flow("tp", _all_reduce(4 * unit.copied // unit.ranks, dims.tp), 0)
