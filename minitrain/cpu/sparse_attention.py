@@ -15,7 +15,7 @@ from minitrain import torch_private
 from minitrain.cpu.matmul import ON_AMD
 from minitrain.cpu.matmul_attention import attend_block, attend_block_backward
 from minitrain.nn import attention, gpu
-from minitrain.nn.masks import DocumentMask, Mask
+from minitrain.nn.masks import DocumentMask, Mask, SharedPromptMask, visible_to
 
 BLOCK = 128
 # oneDNN compiles and keeps a kernel for every shape, so ranges of keys come in only a few sizes.
@@ -23,7 +23,7 @@ _KEY_STEP = 32
 # The fused kernel skips masked keys only 512 at a time, which in a short sequence is never.
 _FUSED_SKIPS_FROM = 1024
 
-_Index = tuple[slice, slice, slice]  # into [B, H, S, ...]
+_Index = tuple[slice, slice, slice | Tensor]  # into [B, H, S, ...]
 
 
 def attend(
@@ -31,7 +31,10 @@ def attend(
     window: int | None, sinks: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """Block-sparse attention wherever it is faster than SDPA, or saves the S x S mask."""
-    if isinstance(mask, DocumentMask):
+    if isinstance(mask, SharedPromptMask):
+        if mask.blocks is None:
+            return sparse_attention(q, k, v, scale, mask.spans, window, sinks)
+    elif isinstance(mask, DocumentMask):
         return sparse_attention(q, k, v, scale, mask.documents, window, sinks)
     if mask is None and not gpu.holds(q) and (window or sinks is not None or _beats_sdpa(q)):
         return sparse_attention(q, k, v, scale, None, window, sinks)
@@ -59,12 +62,13 @@ def sparse_attention(
     """`q` [B, S, H, D], `k` [B, S, Hkv, D] and `v` [B, S, Hkv, Dv] give [B, S, H, Dv].
 
     A token sees at most `window` keys, its own included, and none from before the last change of
-    id in `documents` [B, S]. `sinks` [H] are logits that join each softmax but have no value.
+    id in `documents` [B, S], which may also be the `spans` [2, B, S] of a `SharedPromptMask`.
+    `sinks` [H] are logits that join each softmax but have no value.
     """
     # Unchecked, these would broadcast, or have the kernel read out of bounds.
     if k.shape[:2] != q.shape[:2] or v.shape[:3] != k.shape[:3] or q.shape[2] % k.shape[2]:
         raise ValueError(f"q {q.shape}, k {k.shape} and v {v.shape} do not fit together.")
-    if documents is not None and documents.shape != q.shape[:2]:
+    if documents is not None and documents.shape[-2:] != q.shape[:2]:
         raise ValueError(f"documents {documents.shape} do not fit q {q.shape}.")
     if sinks is not None and sinks.shape != q.shape[2:3]:
         raise ValueError(f"sinks {sinks.shape} do not fit q {q.shape}.")
@@ -122,8 +126,8 @@ def _gradients(
             grad_q[rows], part_k, part_v = torch_private.cpu_flash_attention_backward(
                 *block, out[rows], lse[rows], mask, scale
             )
-        grad_k[seen].add_(part_k)
-        grad_v[seen].add_(part_v)
+        grad_k[seen] += part_k
+        grad_v[seen] += part_v
     return sums[0], sums[1].type_as(k), sums[2].type_as(v)
 
 
@@ -138,6 +142,9 @@ def _blocks(
     q: Tensor, documents: Tensor | None, window: int | None
 ) -> Iterator[tuple[_Index, _Index, Tensor | None]]:
     """Each block's queries, the keys that it sees, and a mask to add, or None if it is causal."""
+    if documents is not None and documents.ndim == 3:
+        yield from _shared_blocks(q, documents, window)
+        return
     positions, every = torch.arange(length := q.shape[2]), slice(None)
     first = (positions[None] + 1 - (window or length)).clamp(min=0)  # the first key each query sees
     if documents is not None:
@@ -159,6 +166,23 @@ def _blocks(
             hidden = (keys < first[sequences, None, rows, None]) | (keys > positions[rows, None])
             mask = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)  # [B, 1, BLOCK, keys]
             yield (sequences, every, rows), (sequences, every, seen), mask
+
+
+def _shared_blocks(
+    q: Tensor, spans: Tensor, window: int | None
+) -> Iterator[tuple[_Index, _Index, Tensor]]:
+    """A block sees its prompt and its own answers, and skips the answers between them."""
+    every = slice(None)
+    for sequence in (slice(b, b + 1) for b in range(len(q))):
+        for start in reversed(range(0, q.shape[2], BLOCK)):
+            rows = slice(start, start + BLOCK)
+            visible = visible_to(rows, spans[:, sequence], window)[0]  # [BLOCK, keys]
+            keys = visible.shape[1]
+            is_seen = F.pad(visible.any(0), (0, -keys % _KEY_STEP)).view(-1, _KEY_STEP).any(1)
+            seen = is_seen.repeat_interleave(_KEY_STEP)[:keys].nonzero()[:, 0]
+            mask = q.new_zeros(len(visible), len(seen)).masked_fill_(~visible[:, seen], -torch.inf)
+            chosen = slice(keys) if len(seen) == keys else seen  # a slice copies nothing
+            yield (sequence, every, rows), (sequence, every, chosen), mask[None, None]
 
 
 @_attend.register_fake

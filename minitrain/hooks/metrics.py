@@ -98,7 +98,10 @@ class Metrics(Hook):
         self.own, self.validation, self._latest = {}, {}, None
         self._steps, self._tokens, self._seconds, self._data_seconds = 0, 0, 0.0, 0.0
 
-        log_line(progress.step, trainer.config.training.steps, scalars, own, self.weights_hash)
+        terms, steps = trainer.objective.terms, trainer.config.training.steps
+        shown = {k: x for k, x in own.items() if k not in terms or terms[k].shown}
+        validated = [f"val_{name}" for name, term in terms.items() if term.shown and name != "loss"]
+        log_line(progress.step, steps, scalars, shown, validated, self.weights_hash)
         self.history.append(record := as_record(progress.step, scalars, self.weights_hash))
         if self.world.rank == 0:
             append_record(trainer.folder.path / METRICS, record)

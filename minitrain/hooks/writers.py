@@ -82,9 +82,14 @@ class TensorBoard:
 
 
 def log_line(
-    step: int, steps: int, scalars: Scalars, own: Scalars, weights_hash: str | None
+    step: int,
+    steps: int,
+    scalars: Scalars,
+    own: Scalars,
+    validated: list[str],
+    weights_hash: str | None,
 ) -> None:
-    """The few of `scalars` that fit on a line, and all of `own`."""
+    """The few of `scalars` that fit on a line, those named in `validated`, and all of `own`."""
     parts = [f"step {step:>{len(str(steps))}}/{steps}"]
     if "step_time_s" in scalars:
         seconds = max(steps - step, 0) * scalars["step_time_s"]
@@ -105,8 +110,8 @@ def log_line(
         parts[-1] += f", perplexity {scalars['val_perplexity']:.2f}"
     if "val_bits_per_byte" in scalars:
         parts[-1] += f", {scalars['val_bits_per_byte']:.4f} bits per byte"
-    shown = ("val_loss/", "val_acc/", "val_acc_norm/", "val_margin", "val_accuracy")
-    apart = [name for name in scalars if name.startswith(shown)]
+    shown = ("val_loss/", "val_acc/", "val_acc_norm/")
+    apart = [name for name in scalars if name.startswith(shown) or name in validated]
     parts += [f"{name} {scalars[name]:.4f}" for name in apart if name not in own]
     parts += [f"{name} {value:.4g}" for name, value in own.items()]
     for name, used in _sources(scalars).items():

@@ -22,7 +22,12 @@ from minitrain.ingest.formats import Records
 from minitrain.ingest.notes import Notes
 from minitrain.ingest.tokenizer import Tokenizer
 from minitrain.plugins import import_named
-from minitrain.training.objective import built_in_objectives, find_objective
+from minitrain.training.objective import (
+    Objective,
+    built_in_objectives,
+    find_objective,
+    objective_class,
+)
 
 if TYPE_CHECKING:
     from minitrain.ingest.sources import Source
@@ -133,9 +138,12 @@ class RecordSamples(Samples):
         return f"{super().describe()}, each a {self.unit}"
 
 
-def find_record_format(name: str) -> RecordFormat | None:
-    """That of the objective with this name. None: text and chats."""
-    objective = find_objective(name)
+def find_record_format(config: Config) -> RecordFormat | None:
+    """That of the config's objective. None: text and chats."""
+    return _format_of(objective_class(config), config.objective.name)
+
+
+def _format_of(objective: type[Objective], name: str) -> RecordFormat | None:
     if (cls := objective.records) is None:
         return None
     key = f"{objective.__name__}.records"
@@ -153,4 +161,5 @@ def find_record_format(name: str) -> RecordFormat | None:
 @cache
 def built_in_formats() -> list[RecordFormat]:
     """To tell a user whose records are of one of these which objective reads them."""
-    return list(filter(None, map(find_record_format, built_in_objectives())))
+    formats = (_format_of(find_objective(name), name) for name in built_in_objectives())
+    return list(filter(None, formats))

@@ -92,7 +92,7 @@ def training_sources(config: Config) -> list[Source]:
         text_column=data.text_column,
         max_tokens=data.max_tokens,
         token_dtype=data.token_dtype,
-        record_format=find_record_format(config.objective.name),
+        record_format=find_record_format(config),
         revision=data.revision,
         shuffled=data.shuffle,
         parse_special_tokens=data.parse_special_tokens,

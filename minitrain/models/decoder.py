@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from minitrain.data.batch import documents_of
+from minitrain.data.sharing import LAST_QUERY
 from minitrain.errors import ConfigError
 from minitrain.models.config import DecoderConfig
 from minitrain.models.converter import Converter
@@ -20,7 +21,7 @@ from minitrain.nn import Context, Embedding, MoE, OutputHead, Router, Routing
 from minitrain.nn.cache import KVCache
 from minitrain.nn.context import SequenceShard
 from minitrain.nn.layers import widen_embeddings
-from minitrain.nn.masks import document_mask
+from minitrain.nn.masks import Mask, SharedPromptMask, document_mask
 from minitrain.nn.predictions import HeadRequest, Predictions
 
 
@@ -272,9 +273,13 @@ class Decoder(nn.Module):
 
     def context(self, positions: Tensor, batch: Mapping[str, Any], dtype: torch.dtype) -> Context:
         shard, documents = self.sequence_shard, documents_of(batch)
+        mask: Mask | None = None
+        if LAST_QUERY in batch:
+            mask = SharedPromptMask(batch[LAST_QUERY], positions)
+        elif documents is not None:
+            mask = document_mask(documents)
         positions = shard.by_cp(positions).contiguous()
         cos, sin = self.config.rope_parameters.tables(positions, self.config.rotary_size)
-        mask = None if documents is None else document_mask(documents)
         is_token = batch.get("is_token", torch.ones_like(batch["input_ids"], dtype=torch.bool))
         is_token = shard.by_tp(shard.by_cp(is_token)).contiguous()
         return Context(cos, sin, mask, is_token, positions, documents, batch, shard)

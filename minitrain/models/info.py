@@ -10,6 +10,8 @@ from minitrain.models.config import DecoderConfig
 from minitrain.models.converter import Converter
 from minitrain.models.decoder import Addition, Decoder, active_parameters, count_parameters
 from minitrain.models.spec import ModelSpec
+from minitrain.nn.layers import declared
+from minitrain.nn.mixer import mixers_of
 from minitrain.runtime.config_json import CUSTOM_CONVERTERS, CUSTOM_NAME
 
 
@@ -33,6 +35,8 @@ class ModelInfo:
     added: dict[str, Addition]
     base_names: set[str]
     linear_weights: frozenset[str]
+    shares_prompts: bool
+    """Whether a mask can let several answers see one prompt. A recurrence takes none."""
 
     @classmethod
     def of(cls, model: Decoder, seq_len: int, source: str | None = None) -> "ModelInfo":
@@ -57,6 +61,7 @@ class ModelInfo:
             linear_weights=frozenset(
                 f"{path}.weight" for path, m in model.named_modules() if isinstance(m, nn.Linear)
             ),
+            shares_prompts=all(declared(m, "shares_prompts") for m in mixers_of(model).values()),
         )
 
 

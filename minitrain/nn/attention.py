@@ -14,13 +14,21 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from minitrain.nn import gpu
 from minitrain.nn.layers import Dims
-from minitrain.nn.masks import DocumentMask, Mask, compiled, within_window
+from minitrain.nn.masks import (
+    DocumentMask,
+    Mask,
+    SharedPromptMask,
+    compiled,
+    visible_to,
+    within_window,
+)
 from minitrain.nn.mixer import TokenMixer
 
 
 class CausalAttention(TokenMixer):
     inputs: ClassVar[tuple[str, ...]] = ("q", "k", "v")
     head_dims: ClassVar[Dims] = {}
+    shares_prompts: ClassVar[bool] = True
 
     def __init__(self, scale: float, window: int | None = None) -> None:
         """With a sliding `window`, a token sees that many keys, its own included."""
@@ -47,7 +55,17 @@ class CausalAttention(TokenMixer):
             return self._attend(q, k, v, None)
         k, v = (torch.cat([cache[key], x], dim=1)[:, seen] for key, x in (("k", k), ("v", v)))
         cache.update(k=k, v=v)
-        return _attend_to_all(q, k, v, self.scale, self._sink_logits())
+        if "prompt" not in cache:
+            return _attend_to_all(q, k, v, self.scale, self._sink_logits())
+        prompt, length = cache["prompt"], cache["prompt"][0].shape[1]
+        if self._window:
+            prompt = [x[:, max(length + k.shape[1] - self._window, 0) :] for x in prompt]
+        return _attend_after_prompt(q, k, v, prompt, self.scale, self._sink_logits())
+
+    def fork(self, cache: dict[str, Any], sequences: int) -> None:
+        """The prompt's keys and values are kept once, as [H, S, D]."""
+        cache["prompt"] = [cache[key][0].transpose(0, 1).float().contiguous() for key in "kv"]
+        cache.update({k: cache[k].new_empty(sequences, 0, *cache[k].shape[2:]) for k in "kv"})
 
     def _sink_logits(self) -> Tensor | None:
         """[H]: a logit for each head that joins its softmax, but has no value."""
@@ -69,6 +87,11 @@ def attend(
         if window is not None:
             mask = within_window(mask, tokens, window, q.device)
         return _attend_with_flex(q, k, v, mask, scale, sinks)
+    if isinstance(mask, SharedPromptMask):
+        if mask.blocks is not None:
+            return _attend_with_flex(q, k, v, mask.blocks_within(window), scale, sinks)
+        visible = visible_to(slice(0, tokens), mask.spans, window)[:, None]
+        return _attend_to_visible(q, k, v, visible, scale, sinks)
     if isinstance(mask, DocumentMask):
         return _attend_densely(q, k, v, mask.documents, scale, window, sinks)
     if is_plain:
@@ -86,6 +109,13 @@ def _attend_densely(
     visible = q.new_ones(1, 1, tokens, tokens, dtype=torch.bool).tril().triu(1 - (window or tokens))
     if documents is not None:
         visible = visible & (documents[:, None, :, None] == documents[:, None, None, :])
+    return _attend_to_visible(q, k, v, visible, scale, sinks)
+
+
+def _attend_to_visible(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
+    tokens = q.shape[1]
     mask = q.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)  # [B or 1, 1, S, S]
     if sinks is not None:  # one more key and value, both zero, whose score is then the mask's
         k, v = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (k, v))
@@ -148,6 +178,24 @@ def _attend_to_all(q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor 
         scores = q.unflatten(1, (k.shape[1], -1)).float() @ k[:, :, None].float().mT
         out = _beside_sinks(out, (scale * scores).logsumexp(-1).flatten(1, 2), sinks)
     return out.transpose(1, 2)
+
+
+def _attend_after_prompt(
+    q: Tensor, k: Tensor, v: Tensor, prompt: list[Tensor], scale: float, sinks: Tensor | None
+) -> Tensor:
+    """For one new token of each sample, which sees the prompt's keys and then its own."""
+    (samples, own, heads), (prompt_k, prompt_v) = k.shape[:3], prompt
+    queries = (q[:, 0].float() * scale).unflatten(1, (heads, -1)).transpose(0, 1).contiguous()
+    scores = [  # [Hkv, samples, group, keys]. One matmul takes all the samples' queries.
+        (queries.flatten(1, 2) @ prompt_k.mT).unflatten(1, queries.shape[1:3]),
+        queries @ k.permute(2, 0, 3, 1).float(),
+    ]
+    if sinks is not None:
+        scores.append(sinks.float().view(heads, 1, -1, 1).expand(-1, samples, -1, -1))
+    probs, shared = torch.cat(scores, -1).softmax(-1), prompt_k.shape[1]
+    out = probs[..., shared : shared + own] @ v.permute(2, 0, 1, 3).float()
+    out += (probs[..., :shared].flatten(1, 2) @ prompt_v).view_as(out)
+    return out.transpose(0, 1).flatten(1, 2)[:, None].type_as(q)
 
 
 def _beside_sinks(out: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:

@@ -71,6 +71,12 @@ class KVCache:
         )
         self._calls[mixer] += 1
         (batch, new), sizes = inputs[0].shape[:2], [entry.sequences for entry in self.entries]
+        if batch < sum(sizes) and decode and (fork := declared(mixer, "fork", "decode")):
+            state = self.entries[0].states[mixer, self._calls[mixer]]
+            with _using(None):
+                output = decode(state, *inputs)
+            fork(state, sum(sizes))
+            return output
         if batch < sum(sizes):
             inputs = [x.repeat_interleave(sum(sizes), dim=0) for x in inputs]
 
@@ -85,7 +91,7 @@ class KVCache:
                     own = [torch.cat(pair, dim=1) for pair in zip(state["inputs"], own)]
                 state["inputs"] = own
                 outputs.append(call(*own, *args, **kwargs)[:, -new:])
-        return torch.cat(outputs)[:batch]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[:batch]
 
 
 @contextmanager

@@ -35,7 +35,7 @@ class Context:
     mask: Mask | None
     """For `CausalAttention`. None: each sequence is one document."""
     is_token: Tensor
-    """[B, S/cp/tp]. False on padding."""
+    """[B, S/cp/tp]. False on padding. Where a prompt is shared, it counts each token's copies."""
     positions: Tensor | None = None
     """[B or 1, S/cp]."""
     documents: Tensor | None = None

@@ -56,7 +56,8 @@ class OutputHead(nn.Linear):
             hidden, tokens = hidden.index_select(0, kept), {k: x[kept] for k, x in tokens.items()}
 
         softmax, fused = _Softmax(self, tokens, request), None
-        if request.fused and not request.extras and torch.is_grad_enabled() and self._is_matmul():
+        is_plain = request.fused and not (request.extras or request.changes_logits)
+        if is_plain and torch.is_grad_enabled() and self._is_matmul():
             fused, *results = _Fused.apply(hidden, self.weight, softmax)
         else:
             results = _Recomputed.apply(hidden, softmax, *self.parameters())
@@ -68,6 +69,12 @@ class OutputHead(nn.Linear):
 
         log_probs, logsumexp, *extras = map(per_sequence, results)
         return Predictions(log_probs, logsumexp, dict(zip(request.extras, extras)), fused)
+
+    def log_softmax_(self, logits: Tensor) -> Tensor:
+        """[N, V/tp], over the ids of all ranks: in place, and with no gradient."""
+        peak = self.over_vocabulary(logits.amax(-1, keepdim=True), "max")
+        total = self.over_vocabulary(logits.sub_(peak).exp().sum(-1, keepdim=True), "sum")
+        return logits.sub_(total.log())
 
     def _is_matmul(self) -> bool:
         return bool(declared(self, "is_matmul", "logits")) and self.bias is None
@@ -102,6 +109,20 @@ class _Softmax:
         self.log_probs, self.logsumexp = labels.new_empty(2, len(labels), 1, dtype=torch.float32)
         size = CHUNK_TOKENS.get(labels.device.type, len(labels))
         self.chunks = [slice(start, start + size) for start in range(0, len(labels), size)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits, request = self.head.logits(hidden), self.request
+        if request.temperature != 1:
+            logits = logits.float() / request.temperature
+        if request.vocab_size is not None:
+            ids = self.head.first_id + torch.arange(logits.shape[1], device=logits.device)
+            logits = logits.masked_fill(ids >= request.vocab_size, -torch.inf)
+        return logits
+
+    def tempered(self, name: str, log_probs: Tensor) -> Tensor:
+        """The log-probabilities that this extra is given."""
+        temperature = self.request.extras[name].temperature
+        return log_probs if temperature == 1 else self.head.log_softmax_(log_probs / temperature)
 
     def columns(self, chunk: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each label's column in `logits` (else 0), and whether it has one on this rank."""
@@ -199,13 +220,14 @@ class _Recomputed(torch.autograd.Function):
         ctx.save_for_backward(hidden)
         names, extras = list(softmax.request.extras), []
         for chunk in softmax.chunks:
-            logits = head.logits(hidden[chunk])
+            logits = softmax.logits(hidden[chunk])
             log_probs = logits.to(torch.float32, copy=True) if names else None  # [chunk, V]
             softmax.add_(chunk, logits)
             del logits  # or two chunks would be alive at once
             if log_probs is not None:
                 log_probs -= softmax.logsumexp[chunk]
-                extras.append([softmax.extra(name, chunk, log_probs) for name in names])
+                given = (softmax.tempered(name, log_probs) for name in names)
+                extras.append([softmax.extra(name, chunk, x) for name, x in zip(names, given)])
                 del log_probs
         sums = (head.over_vocabulary(torch.cat(chunks), "sum") for chunks in zip(*extras))
         return *softmax.results(), *sums
@@ -221,14 +243,12 @@ class _Recomputed(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden)
         for chunk in softmax.chunks:
             with torch.enable_grad():
-                logits = softmax.head.logits(part := hidden[chunk].detach().requires_grad_())
+                logits = softmax.logits(part := hidden[chunk].detach().requires_grad_())
             ids, is_local = softmax.columns(chunk, logits)
             to_target = grad_log_probs[chunk, None]
             to_all = (grad_logsumexp[chunk, None] - to_target).where(softmax.has_label[chunk], 0)
-            grad = (logits.detach() - softmax.logsumexp[chunk]).exp_().mul_(to_all)  # [chunk, V]
+            grad = _through_softmax(softmax, chunk, logits.detach(), to_all, grad_extras)
             grad.scatter_add_(-1, ids, to_target.where(is_local, 0))
-            if grad_extras:
-                grad += _through_extras(softmax, chunk, logits.detach(), grad_extras)
             grad_hidden[chunk], *grads = torch.autograd.grad(
                 logits, [part, *trained], grad.type_as(logits), materialize_grads=True
             )
@@ -239,21 +259,32 @@ class _Recomputed(torch.autograd.Function):
         return grad_hidden, None, *by_parameter
 
 
-def _through_extras(
-    softmax: _Softmax, chunk: slice, logits: Tensor, grads: tuple[Tensor, ...]
+def _through_softmax(
+    softmax: _Softmax, chunk: slice, logits: Tensor, to_all: Tensor, grads: tuple[Tensor, ...]
 ) -> Tensor:
-    """The logits' gradient: through each extra, and then through the log-softmax."""
-    log_probs = (logits - softmax.logsumexp[chunk]).requires_grad_()
-    grad = torch.zeros_like(log_probs)
-    for name, grad_extra in zip(softmax.request.extras, grads):
+    """The logits' gradient [chunk, V]: the probabilities times `to_all`, and each extra's."""
+    log_probs, addends = logits - softmax.logsumexp[chunk], []
+    for (name, extra), grad_extra in zip(softmax.request.extras.items(), grads):
+        if not extra.has_gradient:
+            continue
+        given = softmax.tempered(name, log_probs).detach().requires_grad_()
         with torch.enable_grad():
-            values = softmax.extra(name, chunk, log_probs)
+            values = softmax.extra(name, chunk, given)
+        grad = torch.zeros((), device=given.device).expand_as(given)
         if values.requires_grad:
             # A token that the loss ignores gets no gradient, and not 0 * inf.
             is_used = softmax.has_label[chunk] & grad_extra[chunk].any(-1, keepdim=True)
-            grad += torch.autograd.grad(values, log_probs, grad_extra[chunk])[0].where(is_used, 0)
-    total = softmax.head.over_vocabulary(grad.sum(-1, keepdim=True), "sum")
-    return grad.sub_(log_probs.detach().exp_().mul_(total))
+            grad = torch.autograd.grad(values, given, grad_extra[chunk])[0].where(is_used, 0)
+        total = softmax.head.over_vocabulary(grad.sum(-1, keepdim=True), "sum")
+        if extra.temperature == 1:
+            to_all = to_all - total
+        else:
+            grad = given.detach().exp_().mul_(-total).add_(grad).div_(extra.temperature)
+        addends.append(grad)
+    result = log_probs.exp_().mul_(to_all)
+    for addend in addends:
+        result += addend
+    return result
 
 
 def _add_product_(total: Tensor, left: Tensor, right: Tensor, matmul: Callable) -> None:

@@ -37,6 +37,37 @@ class DocumentMask:
         raise AttributeError(name)
 
 
+class SharedPromptMask(DocumentMask):
+    """A query sees the keys up to itself whose `last_query` it has not passed."""
+
+    def __init__(self, last_query: Tensor, positions: Tensor) -> None:
+        self.spans = torch.stack([last_query, positions])  # [2, B, S]
+        self.blocks: BlockMask | None = None
+        if gpu.holds(last_query):
+            self.blocks = _block_mask(
+                lambda row, _head, query, key: (key <= query) & (query <= last_query[row, key]),
+                last_query,
+            )
+
+    def blocks_within(self, window: int | None) -> BlockMask:
+        """A window counts positions, so a prompt is as near to its last answer as to its first."""
+        assert self.blocks is not None
+        if window is None:
+            return self.blocks
+        tokens = self.spans.shape[2]
+        return within_window(self.blocks, tokens, window, self.spans.device, self.spans[1])
+
+
+def visible_to(queries: slice, spans: Tensor, window: int | None) -> Tensor:
+    """[B, queries, keys up to the last query], from a `SharedPromptMask`'s `spans`."""
+    last, positions = spans[:, :, : queries.stop]
+    keys = torch.arange(last.shape[1], device=last.device)
+    visible = (keys <= keys[queries, None]) & (keys[queries, None] <= last[:, None])
+    if window is None:
+        return visible
+    return visible & (positions[:, queries, None] - positions[:, None] < window)
+
+
 Mask = Tensor | BlockMask | DocumentMask
 
 
@@ -49,13 +80,20 @@ def block_sparse_mask(documents: Tensor) -> BlockMask:
     def visible(sequence: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (documents[sequence, query] == documents[sequence, key])
 
-    sequences, tokens = documents.shape
-    create = compiled(create_block_mask, documents.device)
-    return create(visible, sequences, None, tokens, tokens, documents.device)
+    return _block_mask(visible, documents)
+
+
+def _block_mask(visible: Callable, like: Tensor) -> BlockMask:
+    (sequences, tokens), create = like.shape, compiled(create_block_mask, like.device)
+    return create(visible, sequences, None, tokens, tokens, like.device)
 
 
 def within_window(
-    mask: BlockMask | None, tokens: int, window: int, device: torch.device
+    mask: BlockMask | None,
+    tokens: int,
+    window: int,
+    device: torch.device,
+    positions: Tensor | None = None,
 ) -> BlockMask:
     """`mask`, or a causal one, in which a query sees only the last `window` keys.
 
@@ -63,13 +101,16 @@ def within_window(
     """
 
     def visible(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        is_near = (key <= query) & (query - key < window)
+        gap = query - key
+        if positions is not None:
+            gap = positions[sequence, query] - positions[sequence, key]
+        is_near = (key <= query) & (gap < window)
         return is_near if mask is None else is_near & mask.mask_mod(sequence, head, query, key)
 
     size = 128 if mask is None else mask.BLOCK_SIZE[0]
     starts = torch.arange(math.ceil(tokens / size), device=device) * size
     distance = (starts[:, None] - starts)[None, None]  # [1, 1, query blocks, key blocks]
-    kept = (distance >= 0) & (distance - (size - 1) < window)
+    kept = (distance >= 0) & (distance - (size - 1) < (window if positions is None else tokens))
     if mask is not None:
         kept = kept & mask.to_dense().bool()
     # Not from_kv_blocks, which sorts. The queries' side is for the backward pass.

@@ -21,6 +21,11 @@ class TokenMixer(nn.Module):
     head_dims: ClassVar[Dims]
     """Declares that heads do not meet, so that a rank may get only some. Lists the dimension
     that counts heads for each parameter or buffer that has one."""
+    shares_prompts: ClassVar[bool] = False
+    """Declares that it follows any `context.mask`, so that answers may share one prompt."""
+    fork: Any = None
+    """Optional, beside `decode`: a method `fork(cache, sequences)` that lets one prompt's cache
+    serve that many samples. Without it, `decode` is given the prompt once for each."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         cache = None if torch.compiler.is_compiling() else IN_USE.get()

@@ -22,14 +22,18 @@ class VocabularySum:
     width: int = 1
     is_lookup: bool = False
     """Its first input holds an id for each column. One past the vocabulary then gives -inf."""
+    temperature: float = 1.0
+    """Divides the logits once more, for this sum alone."""
+    has_gradient: bool = True
+    """False spares backward the work, for a sum that is only logged."""
 
 
-def entropy() -> VocabularySum:
+def entropy(has_gradient: bool = True) -> VocabularySum:
     def term(log_probs: Tensor, _first_id: int) -> Tensor:
         finite = log_probs.clamp(min=-1e3)  # a masked id adds 0, and not 0 * -inf
         return -(finite.exp() * finite).sum(-1, keepdim=True)
 
-    return VocabularySum(term)
+    return VocabularySum(term, has_gradient=has_gradient)
 
 
 def log_probs_at(key: str, width: int) -> VocabularySum:
@@ -55,6 +59,14 @@ class HeadRequest:
     z_loss_weight: float = 0.0
     most_labels: int | None = None
     """If given, the logits of the other tokens are not computed."""
+    temperature: float = 1.0
+    """Divides the logits."""
+    vocab_size: int | None = None
+    """If given, the ids from here on have no probability."""
+
+    @property
+    def changes_logits(self) -> bool:
+        return self.temperature != 1 or self.vocab_size is not None
 
     @property
     def channels(self) -> int:
@@ -88,6 +100,13 @@ class Predictions(NamedTuple):
         """Those sequences. Where the sums are fused, the others must have no label."""
         extras = {name: values[span] for name, values in self.extras.items()}
         return Predictions(self.log_probs[span], self.logsumexp[span], extras, self.fused)
+
+    def at(self, places: Tensor, has_label: Tensor) -> "Predictions":
+        """For each of `places` [B, S'] that has a label, the results of the token there."""
+        rows = torch.arange(len(places), device=places.device)[:, None]
+        extras = {k: x[rows, places].where(has_label[..., None], 0) for k, x in self.extras.items()}
+        log_probs, logsumexp = (x.gather(1, places).where(has_label, 0) for x in self[:2])
+        return Predictions(log_probs, logsumexp, extras, self.fused)
 
     def stacked(self) -> Tensor:
         """[B, S, C]: all of a token's results, for one collective."""

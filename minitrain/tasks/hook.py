@@ -7,7 +7,8 @@ import numpy as np
 
 from minitrain.hooks.validation import Evaluation
 from minitrain.ingest.tokenizer import Tokenizer
-from minitrain.tasks.requests import Task, load_tasks, request_batches
+from minitrain.tasks.requests import Request, Task, load_tasks, request_batch
+from minitrain.training import Objective
 from minitrain.training.engine import Engine
 
 if TYPE_CHECKING:
@@ -39,18 +40,30 @@ class Tasks(Evaluation):
 
     def likelihoods(self, task: Task) -> list[list[float]]:
         """The log-likelihood of each choice of each question."""
-        engine, scores = self._engine, list[float]()
+        engine, score_of = self._engine, dict[Request, float]()
         # Equal choices are scored once, so that they tie on any mesh. Sorting spares padding.
-        requests = sorted(
-            {r for choices in task.requests for r in choices}, key=lambda r: (len(r[0]), r)
-        )
-        sizes = engine.plan.global_batch_size, engine.config.training.seq_len
+        seen, questions = set[Request](), list[list[Request]]()
+        for choices in task.requests:
+            new = [request for request in dict.fromkeys(choices) if request not in seen]
+            seen.update(new)
+            questions += [new] if engine.shares_prompts and new else [[one] for one in new]
+        questions.sort(key=lambda choices: len(choices[0].tokens) + sum(r.scored for r in choices))
+        size, multiple = engine.plan.global_batch_size, engine.mesh.groups["sequence"].size()
         # Each length would be compiled anew, for longer than the task takes.
         with engine.world.watch.phase("tasks"), engine.passes.eagerly():
-            for batch in request_batches(requests, *sizes, engine.mesh.groups["sequence"].size()):
-                scores += engine.score(batch).log_probs.double().sum(1).tolist()
-        score_of = dict(zip(requests, scores))
+            for chosen in (questions[n : n + size] for n in range(0, len(questions), size)):
+                batch = request_batch(chosen, multiple)
+                if not engine.shares_prompts:  # one document each, which needs no mask
+                    del batch["positions"]
+                for choices, row in zip(chosen, engine.score(batch, _Choices()).log_probs.cpu()):
+                    lengths = [len(request.tokens) - 1 for request in choices]
+                    parts = row[: sum(lengths)].double().split(lengths)
+                    score_of |= {request: float(x.sum()) for request, x in zip(choices, parts)}
         return [[score_of[request] for request in choices] for choices in task.requests]
+
+
+class _Choices(Objective):
+    shares_prompts = True
 
 
 def accuracies(name: str, task: Task, likelihoods: list[list[float]]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -71,23 +71,20 @@ def load_tasks(config: Config, tokenizer: Tokenizer | None, vocab_size: int) -> 
     return tasks
 
 
-def request_batches(
-    requests: list[Request], batch_size: int, seq_len: int, multiple: int
-) -> Iterator[Batch]:
-    """Each is a sequence of its own, padded on the right. Lengths come in only a few sizes."""
-    for first in range(0, len(requests), batch_size):
-        chosen = requests[first : first + batch_size]
-        longest, length = max(len(tokens) for tokens, _ in chosen) - 1, 8 * multiple
-        while length < longest:
-            length *= 2
-        ids = torch.zeros(len(chosen), min(length, seq_len), dtype=torch.int64)
-        labels, is_token = torch.full_like(ids, NO_LABEL), torch.zeros_like(ids, dtype=torch.bool)
-        for index, (tokens, scored) in enumerate(chosen):
-            end = len(tokens) - 1
-            ids[index, :end], is_token[index, :end] = torch.tensor(tokens[:-1]), True
-            labels[index, end - scored : end] = torch.tensor(tokens[-scored:])
-        numbers = first + torch.arange(len(chosen))
-        yield Batch({"input_ids": ids, "labels": labels, "is_token": is_token, "request": numbers})
+def request_batch(questions: list[list[Request]], multiple: int) -> Batch:
+    """A sequence for each question, with a document for each of its choices."""
+    longest = max(sum(len(tokens) - 1 for tokens, _ in choices) for choices in questions)
+    ids = torch.zeros(len(questions), longest + -longest % multiple, dtype=torch.int64)
+    labels, positions = torch.full_like(ids, NO_LABEL), torch.zeros_like(ids)
+    is_token = torch.zeros_like(ids, dtype=torch.bool)
+    for row, choices in enumerate(questions):
+        end = 0
+        for tokens, scored in choices:
+            begin, end = end, end + len(tokens) - 1
+            ids[row, begin:end], is_token[row, begin:end] = torch.tensor(tokens[:-1]), True
+            positions[row, begin:end] = torch.arange(end - begin)
+            labels[row, end - scored : end] = torch.tensor(tokens[-scored:])
+    return Batch(input_ids=ids, labels=labels, positions=positions, is_token=is_token)
 
 
 def _check_parts(source: Source, key: str) -> None:

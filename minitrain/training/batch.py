@@ -9,7 +9,10 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from torch import Tensor
+
 from minitrain.config import Config
+from minitrain.data import sharing
 from minitrain.data.batch import Batch, even_part, padded, take
 from minitrain.errors import ConfigError
 
@@ -20,6 +23,8 @@ class Microbatch(NamedTuple):
     """What the model runs. A rank that has run out must still join the collectives."""
     indices: range
     """Of its real sequences, in the global batch."""
+    places: Tensor | None = None
+    """If `padded` shares prompts: where each token of these sequences is in it."""
 
 
 @dataclass(frozen=True)
@@ -66,19 +71,26 @@ class BatchPlan:
         """Of that rank's sequences, in a global batch of `size`."""
         return [i for span in replace(self, global_batch_size=size).spans(rank) for i in span]
 
-    def split(
-        self, batch: Batch, rank: int, trim: Callable[[Batch], Batch] | None = None
-    ) -> list[Microbatch]:
-        """That rank's microbatches. `trim` may drop columns of padding from each."""
+    def split(self, batch: Batch, rank: int) -> list[Microbatch]:
+        """That rank's microbatches."""
         plan = replace(self, global_batch_size=batch.global_size)
         spans = held = plan.spans(rank)
         if not batch.is_global:  # it has just these spans, one after another
             held = [range(*ends) for ends in pairwise([0, *accumulate(map(len, spans))])]
         parts = [take(batch, slice(span.start, span.stop)) for span in held]
-        if trim and not plan.has_one_shape:
-            parts = list(map(trim, parts))
         size = plan.microbatch_size if plan.has_one_shape else 1
         return [Microbatch(part, padded(part, size), span) for part, span in zip(parts, spans)]
+
+    def shared(
+        self, batch: Batch, parts: list[Microbatch], by_mask: bool, width: Callable[[int], int]
+    ) -> list[Microbatch]:
+        """`parts` of a global batch, each without the padding and the prompts that it repeats."""
+        least = sharing.longest(batch, by_mask) if self.has_one_shape else 0
+        found = (
+            sharing.shortened(part.padded, by_mask, lambda n: width(max(n, least)))
+            for part in parts
+        )
+        return [part._replace(padded=x, places=at) for part, (x, at) in zip(parts, found)]
 
     def describe(self) -> str:
         size = self.global_batch_size

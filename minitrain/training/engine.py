@@ -5,6 +5,7 @@ A step is `forward_backward`, `reduce_gradients` and `step`. Every rank makes th
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from minitrain import rng, torch_private
 from minitrain.config import Config
 from minitrain.data.batch import Batch, count_tokens, to_device
+from minitrain.data.sharing import padded_width
 from minitrain.errors import ConfigError, MinitrainError
 from minitrain.models.decoder import Stage
 from minitrain.nn.predictions import Predictions
@@ -47,6 +49,9 @@ class Engine:
         self.model, self.info, self.mesh = sharded.model, sharded.info, sharded.mesh
         self.dtype, self.compiled = sharded.dtype, sharded.compiled
         self.auxiliary = [LoadBalancing(), ZLoss(), *auxiliary]
+        # Code that reads hidden states may count on each token being where the batch has it.
+        self._may_read_any_token = self.model.is_custom or bool(auxiliary)
+        self.shares_prompts = self.info.shares_prompts and not self._may_read_any_token
         for loss in self.auxiliary:
             loss.setup(self.info)
         reducer.attach(sharded)
@@ -80,7 +85,9 @@ class Engine:
 
         try:
             with rng.seeding_torch(self.mesh.device, *key, self.world.rank):
-                self.passes.run(self.split(batch, objective), forward, loss.head)
+                self.passes.run(
+                    self.split(batch, objective), forward, loss.head, objective.annotate
+                )
             with self.world.watch.phase("gradient reduction"):
                 self.reducer.after_backward()
         except BaseException:  # Ctrl-C too: the step begins again, with no half-made gradient
@@ -149,9 +156,15 @@ class Engine:
         fsdp.reshard(self.model)
 
     def split(self, batch: Batch, objective: Objective) -> list[Microbatch]:
-        # A user's own block might read the padding, whose amount would then depend on the layout.
-        trim = None if self.model.is_custom else objective.trim
-        return self.plan.split(batch, self.mesh.dp_rank, trim)
+        parts = self.plan.split(batch, self.mesh.dp_rank)
+        may_share = objective.shares_prompts and batch.is_global and "positions" in batch
+        if not may_share or self._may_read_any_token:
+            return parts
+        # Each width costs a compilation. On a GPU, attention with a mask is always compiled.
+        is_compiled = self.passes.compiles or self.mesh.device.type == "cuda"
+        multiple, steps = self.mesh.groups["sequence"].size(), 4 if is_compiled else 16
+        width = partial(padded_width, multiple=multiple, steps=steps)
+        return self.plan.shared(batch, parts, self.shares_prompts, width)
 
     def _begin_batch(self, batch: Batch, loss: Loss) -> tuple[Batch, dict[str, float]]:
         """One all-reduce gives the global batch's divisors, and shows that the ranks agree."""

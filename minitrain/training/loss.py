@@ -98,6 +98,8 @@ class Loss:
             mean = total / (divisors[name] or 1)
             if weight := self.terms[name].weight:
                 loss = loss + weight * mean
+            if not divisors[name]:
+                mean = mean + self.terms[name].if_none
             if is_partial or not is_replica:
                 logged.append((self._logged_as[name], mean.detach()))
         return loss, logged

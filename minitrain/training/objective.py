@@ -15,6 +15,7 @@ from minitrain.plugins import construct, import_named
 
 if TYPE_CHECKING:
     from minitrain.data import BatchSource, TrainingData
+    from minitrain.training.batch import Microbatch
     from minitrain.training.engine import Engine
 
 
@@ -23,6 +24,10 @@ class Term(NamedTuple):
     """The key of `Objective.count` that divides its sum."""
     weight: float = 1.0
     """Its factor in what is minimised. At 0, it is only logged."""
+    shown: bool = True
+    """Whether the terminal shows it, besides metrics.jsonl and TensorBoard."""
+    if_none: float = 0.0
+    """What is logged where its divisor is 0."""
 
 
 class Objective:
@@ -38,6 +43,10 @@ class Objective:
     """A subclass of `RecordFormat`, or its `module:NAME`. None: text and chats."""
     documents_per_sequence = 1
     """A sequence has up to this many times `training.seq_len` tokens."""
+    shares_prompts = False
+    """Whether a sequence's documents begin alike. The model then reads that beginning once."""
+    generates = False
+    """Whether `prepare` samples from the model, which takes a full copy of it on each rank."""
     fine_tuning_lr = 2e-5
     """The learning rate for pretrained weights, where the config sets none."""
 
@@ -51,6 +60,16 @@ class Objective:
         if name in ("prepare", "count"):  # nor do they hold for code that a script assigns
             self.needs_global_batch = True
         super().__setattr__(name, value)
+
+    @classmethod
+    def chosen_by(cls, config: Config) -> type["Objective"]:
+        """The class to use, where the config's other keys decide between several."""
+        return cls
+
+    @classmethod
+    def sequence_width(cls, config: Config) -> int:
+        """The most tokens of one sequence."""
+        return config.training.seq_len * cls.documents_per_sequence
 
     @classmethod
     def from_config(cls, config: Config) -> "Objective":
@@ -68,9 +87,10 @@ class Objective:
         """May add keys to a global batch, or change it, in the same way on all ranks."""
         return batch
 
-    def trim(self, microbatch: Batch) -> Batch:
-        """May drop columns of padding, if nothing that it computes depends on them."""
-        return microbatch
+    def annotate(self, microbatches: "list[Microbatch]") -> "list[Microbatch]":
+        """May add keys to each one's `padded`, for the head, just before it runs. All ranks call
+        it together: with one microbatch at a time or, in a pipeline, with them all."""
+        return microbatches
 
     def count(self, batch: Batch) -> dict[str, float]:
         """The divisors. Each must add up over the sequences of the batch."""
@@ -121,10 +141,13 @@ def find_objective(name: str) -> type[Objective]:
     return cls
 
 
+def objective_class(config: Config) -> type[Objective]:
+    return find_objective(config.objective.name).chosen_by(config)
+
+
 def build_objective(config: Config) -> Objective:
-    return find_objective(config.objective.name).from_config(config)
+    return objective_class(config).from_config(config)
 
 
 def sequence_width(config: Config) -> int:
-    """The most tokens of one sequence."""
-    return config.training.seq_len * find_objective(config.objective.name).documents_per_sequence
+    return objective_class(config).sequence_width(config)

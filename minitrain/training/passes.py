@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from minitrain import rng, torch_private
-from minitrain.data.batch import count_labels, to_device
+from minitrain.data.batch import Batch, count_labels, padded, to_device
 from minitrain.models.decoder import Output, Stage
 from minitrain.nn import Routing
 from minitrain.nn.predictions import HeadRequest
@@ -41,14 +41,20 @@ class Passes:
                 if part is not None:
                     wrap_forward(part, self._as_in_training, depth)
 
-    def run(self, microbatches: Sequence[Microbatch], forward: Forward, head: HeadRequest) -> None:
+    def run(
+        self,
+        microbatches: list[Microbatch],
+        forward: Forward,
+        head: HeadRequest,
+        annotate: Callable[[list[Microbatch]], list[Microbatch]] = list,
+    ) -> None:
         """Each microbatch forward and, unless gradients are off, backward."""
         self.is_running = True
         try:
             if len(self.stages) > 1:
-                return self._run_pipeline(microbatches, forward, head)
+                return self._run_pipeline(annotate(microbatches), forward, head)
             for microbatch in microbatches:
-                loss = forward(microbatch, self.stages[0], None)
+                loss = forward(annotate([microbatch])[0], self.stages[0], None)
                 if torch.is_grad_enabled():
                     self.reducer.before_backward(self.stages[0], microbatch is microbatches[-1])
                     with self.watch.phase("backward"):
@@ -63,7 +69,13 @@ class Passes:
         labels = self.model.sequence_shard.by_cp(microbatch.padded["labels"])
         head = replace(head, most_labels=count_labels({"labels": labels}))
         with self.watch.phase("forward"):
-            return self.model(to_device(microbatch.padded, self.mesh.device), stage, hidden, head)
+            batch = to_device(microbatch.padded, self.mesh.device)
+            output = self.model(batch, stage, hidden, head)
+        if microbatch.places is None or not output.predictions:
+            return output
+        labels = padded(microbatch.real, len(microbatch.places))["labels"]
+        where = to_device(Batch(places=microbatch.places, has_label=labels >= 0), self.mesh.device)
+        return output._replace(predictions=output.predictions.at(**where))
 
     @contextmanager
     def eagerly(self) -> Iterator[None]:

@@ -39,7 +39,9 @@ def each_microbatch(
 
     engine.reshard()
     with engine.model.evaluating():
-        engine.passes.run(engine.split(batch, objective), forward, objective.head)
+        engine.passes.run(
+            engine.split(batch, objective), forward, objective.head, objective.annotate
+        )
     engine.reshard()
 
 
@@ -54,7 +56,7 @@ def score(engine: "Engine", batch: Batch, objective: Objective) -> Predictions:
     rows = {index: row for row, index in enumerate(batch.indices or range(count_sequences(batch)))}
     results = torch.zeros(*batch["input_ids"].shape, objective.head.channels, device=mesh.device)
     is_replica = batch.is_global and mesh.rank("sequence") > 0
-    for first, values in [] if is_replica else found:  # [B, S, C], perhaps trimmed
-        results[rows[first] :][: len(values), : values.shape[1]] = values
+    for first, values in [] if is_replica else found:  # [B, S, C]
+        results[rows[first] :][: len(values)] = values
     dist.all_reduce(results, group=None if batch.is_global else mesh.groups["pp"])
     return Predictions.unstacked(results, objective.head)

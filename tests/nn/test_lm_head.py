@@ -1,5 +1,7 @@
 """The chunked head, against autograd on the full logits."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -115,6 +117,22 @@ def test_extras_and_their_gradients_are_autograds(tokens, vocabulary, kind, fuse
     found = predict(head, x, labels, batch, extras=EXTRAS, fused=fused, most_labels=most).stacked()
     expected = plain_results(head, x, labels, batch)
     assert_close(*(with_gradients(y, head, x) for y in (found, expected)), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("own, ids", [(1.0, None), (2.0, None), (0.5, 6)])
+def test_temperatures_and_a_smaller_vocabulary_change_the_logits(own, ids):
+    head, x, labels, _ = example(40, 9)
+    labels, extras = labels.clamp(max=5), {"entropy": replace(entropy(), temperature=own)}
+    found = predict(head, x, labels, extras=extras, temperature=0.7, vocab_size=ids, fused=True)
+    logits = head(x)[..., :ids] / 0.7
+    expected = [
+        logits.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0],
+        logits.logsumexp(-1),
+        torch.distributions.Categorical(logits=logits / own).entropy(),
+    ]
+    expected = torch.stack(expected, -1).where(labels[..., None] >= 0, 0)
+    pairs = (with_gradients(y, head, x) for y in (found.stacked(), expected))
+    assert_close(*pairs, atol=1e-5, rtol=1e-4)
 
 
 def test_bfloat16_extras_are_float32_and_within_its_rounding():

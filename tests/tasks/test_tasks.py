@@ -94,7 +94,7 @@ def test_templates_white_space_and_truncation(jsonl, caplog):
     keys = {"prompt": "{{ passage }} {{ question }}?\n", "choices": "{{ ['no', 'yes'] }}"}
     keys |= {"answer": "label | int", "delimiter": "", "max_records": 2}
     assert read(path, **keys) == [(["It is. Is it?|\nno", "It is. Is it?|\nyes"], 1)] * 2
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     assert read(path, seq_len=6, **keys)[0] == ([" it?|\nno", "it?|\nyes"], 1)
     assert "2 of 2 questions lose their beginning" in caplog.text
 

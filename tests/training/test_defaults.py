@@ -271,10 +271,12 @@ def compiled_dpo(settings):
 
 
 @pytest.mark.slow
-def test_compiled_dpo_starts_at_log_2_in_bfloat16_on_three_widths(tmp_path):
+def test_compiled_dpo_starts_at_log_2_in_bfloat16_on_few_widths(tmp_path):
     table = reference.LLAMA | {"num_hidden_layers": 2}
     reference.save_random_model(tmp_path / "start", table, tokenizer=True)
-    pairs = [{"prompt": "A" * n, "chosen": "BC" * 3, "rejected": "D" * 5} for n in range(2, 120, 8)]
+    pairs = [
+        {"prompt": "A" * n, "chosen": "BC" * 3, "rejected": "D" * 5} for n in range(38, 115, 5)
+    ]
     (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     settings = from_folder(tmp_path) | {
         "objective.name": "dpo",
@@ -288,4 +290,4 @@ def test_compiled_dpo_starts_at_log_2_in_bfloat16_on_three_widths(tmp_path):
         "lora.rank": 2,
     }
     [(losses, widths)] = on_ranks(1, compiled_dpo, settings)
-    assert losses == pytest.approx([math.log(2)] * 8, abs=1e-6) and len(widths) == 3
+    assert losses == pytest.approx([math.log(2)] * 8, abs=1e-6) and widths == {64, 96, 128}

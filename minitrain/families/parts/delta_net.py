@@ -45,6 +45,9 @@ class DeltaRecurrence(TokenMixer):
         qkv, a, b = inputs
         return self._mix(cache, qkv, a, b, None)
 
+    def fork(self, cache: dict[str, Any], sequences: int) -> None:
+        cache.update({key: x.repeat_interleave(sequences, dim=0) for key, x in cache.items()})
+
     def _mix(
         self, states: dict[str, Any], qkv: Tensor, a: Tensor, b: Tensor, documents: Tensor | None
     ) -> Tensor:

@@ -10,7 +10,6 @@ from minitrain.data import TrainingData
 from minitrain.data.batch import Batch
 from minitrain.methods.dpo.plugin import check_pairs
 from minitrain.methods.dpo.reference import Reference, answer_log_probs
-from minitrain.methods.dpo.widths import Widths
 from minitrain.plugins import construct
 from minitrain.training import Objective, Predictions, Term
 from minitrain.training.engine import Engine
@@ -23,8 +22,9 @@ class DPO(Objective):
     }
     records = "minitrain.methods.dpo.records:Pairs"
     documents_per_sequence = 2
+    shares_prompts = True
     fine_tuning_lr = 1e-6
-    reference, widths = Reference(), Widths()
+    reference = Reference()
 
     def __init__(self, beta: float = 0.1) -> None:
         self.beta = beta
@@ -40,11 +40,7 @@ class DPO(Objective):
         }
 
     def prepare(self, batch: Batch) -> Batch:
-        return self.widths.padded(batch | {"reference": self.reference.look_up(batch)})
-
-    def trim(self, microbatch: Batch) -> Batch:
-        # A subclass might read the padding, whose amount would then depend on the layout.
-        return self.widths.trimmed(microbatch) if type(self) is DPO else microbatch
+        return batch | {"reference": self.reference.look_up(batch)}
 
     @classmethod
     def from_config(cls, config: Config) -> Objective:
@@ -55,7 +51,6 @@ class DPO(Objective):
     def setup(self, engine: Engine, data: TrainingData, previous: Objective | None) -> None:
         if isinstance(previous, DPO):  # the starting model may be gone by now
             self.reference = previous.reference
-        self.widths = Widths.of(engine, data.sources)
         vocab_size = engine.model.config.vocab_size
         if len(self.reference.keys) or engine.state.number > 1:  # no longer the starting model
             with engine.world.control.sync_errors():
@@ -63,7 +58,7 @@ class DPO(Objective):
         else:
             size = engine.plan.global_batch_size
             self.reference = Reference.compute(
-                data.sources, size, vocab_size, lambda b: engine.score(self.widths.padded(b), self)
+                data.sources, size, vocab_size, lambda b: engine.score(b, self)
             )
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -1,8 +1,8 @@
 """A preference pair as one sequence of two documents, so that no layout can part its answers."""
 
 from minitrain.data.corpus import Corpus
+from minitrain.data.sharing import padded_width
 from minitrain.ingest.record_format import RecordSamples
-from minitrain.methods.dpo.widths import padded_width
 
 
 class PairSamples(RecordSamples):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 import xxhash
 from torch import Tensor
 from tqdm import tqdm
@@ -47,8 +46,6 @@ class Reference:
         with tqdm(total=count, unit=" pairs", delay=10, mininterval=10, disable=is_quiet) as bar:
             for batch in _batches(sources, size, vocab_size):
                 found = score(batch).log_probs.cpu()
-                # The scored batch may have had another width.
-                found = F.pad(found, (0, batch["labels"].shape[1] - found.shape[1]))
                 log_probs.append(answer_log_probs(Predictions(found, found), batch))
                 keys.append(_keys(batch))
                 bar.update(len(found))

@@ -76,7 +76,7 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
         architecture.vocab_size, size=STEPS * sequences * seq_len + 1
     )
     np.save(dataset := folder / "tokens.npy", tokens)
-    if records := find_record_format(config.objective.name):
+    if records := find_record_format(config):
         dataset, vocab_size = folder / "records", architecture.vocab_size
         _write_records(dataset, records, STEPS * sequences, seq_len, vocab_size)
 
