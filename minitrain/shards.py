@@ -71,7 +71,16 @@ def sharded_dims(tensor: Tensor) -> dict[str, int]:
     return {axis: placement.dim for axis, placement in placed if hasattr(placement, "dim")}
 
 
+def empty_part(extent: ShardExtent, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A plain tensor that whatever fills a shard will fill with just that block."""
+    part = torch.empty(extent.size, dtype=dtype, device=device)
+    vars(part)["extent"] = extent
+    return part
+
+
 def shard_extent(tensor: Tensor) -> ShardExtent:
+    if extent := vars(tensor).get("extent"):
+        return extent
     offset, size = [0] * tensor.ndim, list(tensor.shape)
     # TP and EP shard first; FSDP then shards their piece again. Each splits as torch.chunk does.
     for axis, dim in sharded_dims(tensor).items():

@@ -3,8 +3,9 @@
 tests/test_torch_private.py fails when one of them moves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +78,24 @@ def before_fsdp_reduces(unit: Any, hook: Callable[[list[Gathered]], None]) -> bo
 
     group.post_backward = hooked
     return True
+
+
+def gather_in_place(unit: Any, frozen: Collection[Tensor]) -> None:
+    """For a unit that one rank holds in full. FSDP2 would still copy each parameter before every
+    pass, and free the copy. Those of `frozen` that need no cast are used where they lie instead."""
+
+    def alias(parameter: Any, *_: Any) -> None:  # FSDP2 then copies the tensor onto itself
+        parameter.all_gather_outputs = [parameter._sharded_param_data]
+
+    with suppress(AttributeError):
+        group = unit._get_fsdp_state()._fsdp_param_group
+        for parameter in group.fsdp_params:
+            shard, _ = parameter.sharded_param, parameter.init_all_gather_outputs
+            dtype = group.mp_policy.param_dtype or shard.dtype
+            is_cast = shard.is_floating_point() and shard.dtype != dtype
+            if shard in frozen and not is_cast and callable(parameter.free_unsharded_param):
+                parameter.init_all_gather_outputs = partial(alias, parameter)
+                parameter.free_unsharded_param = lambda: None
 
 
 def end_fsdp_passes(root: Any) -> None:

@@ -152,3 +152,21 @@ def test_allocations_are_counted_without_memory():
     with torch_private.shapes_only(), AllocationLog() as log:
         x = (torch.ones(2**40) + 1).view(2, -1)
         assert log.bytes_alive() == x.numel() * 4
+
+
+def frozen_weights_in_place():
+    World(from_settings({"job.device": "cpu"}))
+    layer = fully_shard(nn.Linear(3, 2), mesh=dist.init_device_mesh("cpu", (1,)))
+    weight, bias = layer.weight.requires_grad_(False), layer.bias
+    torch_private.gather_in_place(layer, {weight})
+    seen, x = [], torch.ones(1, 3, requires_grad=True)
+    layer.register_forward_hook(lambda m, *_: seen.append(m.weight.data_ptr()), prepend=True)
+    for _ in range(2):
+        layer(x).square().sum().backward()
+    assert seen == [weight.to_local().data_ptr()] * 2
+    values = weight.to_local()
+    torch.testing.assert_close(x.grad, 4 * (x @ values.T + bias.to_local()) @ values)
+
+
+def test_one_rank_computes_on_frozen_weights_without_a_copy():
+    on_ranks(1, frozen_weights_in_place)

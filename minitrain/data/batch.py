@@ -12,6 +12,8 @@ from minitrain.errors import MinitrainError, listed
 NO_LABEL = -100
 TOKEN_KEYS = {"input_ids", "labels", "positions", "is_token"}
 """Our keys that are [B, S]."""
+RANDOM_BITS = "random_bits"
+"""In a training step, the model's batch has an int32 for each token, the same on any mesh."""
 LocalIndices = Callable[[int], Sequence[int]]
 """From the size of a global batch, the indices of this rank's sequences in it."""
 

@@ -36,6 +36,8 @@ class GradientGuard(Guard):
 
         engine.usage.listeners.append(self._on_gradient)
         for name, parameter in self.parameters.items():
+            if not parameter.is_floating_point():  # packed bytes
+                continue
             trainable = parameter.requires_grad  # a frozen one is hooked too: it may be unfrozen
             parameter.requires_grad_()
             parameter.register_post_accumulate_grad_hook(partial(self._on_fsdp_sum, name))

@@ -6,7 +6,7 @@ them, so each part is built once more, on a CPU, where constants and normal draw
 
 import inspect
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -56,13 +56,16 @@ def allocate(model: Decoder, device: torch.device, seed: int = 0) -> None:
 @torch.no_grad()
 def initialize(model: Decoder, seed: int, only: Collection[str] | None = None) -> None:
     """Where a module sets no values of its own, matrices are normal with deviation
-    `initializer_range`, biases 0, and other vectors 1."""
+    `initializer_range`, biases 0, and other vectors 1. If `only` is a dict, its tensors are filled
+    in place of the model's."""
     std = model.config.initializer_range
     wanted: dict[str, Tensor] = dict(model.named_parameters())
     for path, module in model.named_modules():  # its own reset_buffers knows only zeros
         if getattr(type(module), "reset_buffers", None) is Router.reset_buffers:
             wanted |= dict(module.named_buffers(path, recurse=False))
     wanted = {name: tensor for name, tensor in wanted.items() if only is None or name in only}
+    if isinstance(only, Mapping):
+        wanted = {name: only[name] for name in wanted}
     for part, build in model.part_builders().items():
         if not (names := [name for name in wanted if name.startswith(f"{part}.")]):
             continue

@@ -82,6 +82,9 @@ def apply_fsdp(
             all_gather, reduce_scatter = collectives
             sharded.set_custom_all_gather(all_gather)
             sharded.set_custom_reduce_scatter(reduce_scatter)
+        if ranks.shape[-1] == 1 and model.base_names:
+            base = {p for name, p in model.named_parameters() if name in model.base_names}
+            torch_private.gather_in_place(sharded, base)
     if experts_have_own_mesh(mesh.dims) and mesh.dims.pp == 1:
         _prefetch_blocks(model)
 

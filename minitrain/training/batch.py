@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from minitrain import rng
 from minitrain.config import Config
 from minitrain.data import sharing
-from minitrain.data.batch import Batch, even_part, padded, take
+from minitrain.data.batch import RANDOM_BITS, Batch, even_part, padded, take
 from minitrain.errors import ConfigError
+from minitrain.shards import ShardExtent
 
 
 class Microbatch(NamedTuple):
@@ -25,6 +27,13 @@ class Microbatch(NamedTuple):
     """Of its real sequences, in the global batch."""
     places: Tensor | None = None
     """If `padded` shares prompts: where each token of these sequences is in it."""
+
+    def with_random_bits(self, seed: int, name: str) -> "Microbatch":
+        """They stand for each token's sequence in the global batch, and its column."""
+        ids, first = self.padded["input_ids"], self.indices.start
+        extent = ShardExtent((first + len(ids), ids.shape[1]), (first, 0), tuple(ids.shape))
+        bits = rng.Counters.of(extent, seed, name, ids.device).bits()
+        return self._replace(padded=self.padded | {RANDOM_BITS: bits})
 
 
 @dataclass(frozen=True)

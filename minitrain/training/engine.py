@@ -85,9 +85,8 @@ class Engine:
 
         try:
             with rng.seeding_torch(self.mesh.device, *key, self.world.rank):
-                self.passes.run(
-                    self.split(batch, objective), forward, loss.head, objective.annotate
-                )
+                microbatches = self.split(batch, objective, key)
+                self.passes.run(microbatches, forward, loss.head, objective.annotate)
             with self.world.watch.phase("gradient reduction"):
                 self.reducer.after_backward()
         except BaseException:  # Ctrl-C too: the step begins again, with no half-made gradient
@@ -155,8 +154,11 @@ class Engine:
         """A forward pass with no backward, or one that failed, leaves weights gathered."""
         fsdp.reshard(self.model)
 
-    def split(self, batch: Batch, objective: Objective) -> list[Microbatch]:
+    def split(self, batch: Batch, objective: Objective, key: tuple = ()) -> list[Microbatch]:
+        """In training, `key` has the seed and what else tells this batch from all others."""
         parts = self.plan.split(batch, self.mesh.dp_rank)
+        if key:
+            parts = [part.with_random_bits(key[0], f"batch {key[1:]}") for part in parts]
         may_share = objective.shares_prompts and batch.is_global and "positions" in batch
         if not may_share or self._may_read_any_token:
             return parts

@@ -33,6 +33,8 @@ class Usage:
 
         names = {parameter: name for name, parameter in self.parameters.items()}
         for parameter, name in names.items():
+            if not parameter.is_floating_point():  # packed bytes
+                continue
             trainable = parameter.requires_grad  # a frozen one is hooked too: it may be unfrozen
             parameter.requires_grad_().register_hook(partial(self._on_gradient, name, False))
             parameter.requires_grad_(trainable)
