@@ -23,6 +23,18 @@ HYBRID = GQA | {
     "linear_key_head_dim": 8, "linear_value_head_dim": 5,
     "rms_norm_eps": 1e-2,  # DeltaNet's norm would magnify the rounding of outputs near 0
 }  # fmt: skip
+NO_IDS = {"pad_token_id": None, "bos_token_id": None}
+GEMMA4 = GQA | ALTERNATING | {
+    "model_type": "gemma4_text", "global_head_dim": 16, "final_logit_softcapping": 2.0,
+    "hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 97, "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "rms_norm_eps": 0.3,  # its attention scores are not scaled down, and would magnify rounding
+}  # fmt: skip
+GEMMA4_MOE = GEMMA4 | {
+    "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2,
+    "moe_intermediate_size": 12,
+}  # fmt: skip
 FAMILIES = {
     "llama3": GQA,
     "mistral": GQA | {"model_type": "mistral", "sliding_window": 5},
@@ -36,6 +48,13 @@ FAMILIES = {
     "gemma3": GQA
     | ALTERNATING
     | {"model_type": "gemma3_text", "num_key_value_heads": 1, "query_pre_attn_scalar": 20},
+    "gemma4": GEMMA4,
+    "glm4_moe": GQA
+    | {"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True}
+    | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
+    "mixtral": GQA | {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 20},
+    "olmo3": GQA | ALTERNATING | NO_IDS | {"model_type": "olmo3"},
+    "smollm3": GQA | NO_IDS | {"model_type": "smollm3", "no_rope_layer_interval": 2},
     "gpt_oss": GQA
     | ALTERNATING
     | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}

@@ -26,7 +26,8 @@ def save_random_model(folder, table, tokenizer=False, **options):
     net = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**table))
     for name, tensor in net.state_dict().items():
         # A norm's weight stays near its start, which is 0 where it is stored minus one.
-        tensor.normal_(mean=tensor.mean().item() if "norm" in name else 0.0, std=0.15)
+        is_factor = "norm" in name or "scal" in name
+        tensor.normal_(mean=tensor.mean().item() if is_factor else 0.0, std=0.15)
     net.save_pretrained(folder, **options)
     if tokenizer:
         save_byte_tokenizer(folder)

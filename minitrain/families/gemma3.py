@@ -5,22 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitrain.errors import ConfigError
-from minitrain.families.parts.layer_types import FULL, SLIDING, WindowConfig
-from minitrain.families.parts.layers import ScaledEmbedding, ZeroCenteredRMSNorm
-from minitrain.models.config import DecoderConfig, rope_table
+from minitrain.families.parts.layer_types import FULL, SLIDING, LocalRopeConfig
+from minitrain.families.parts.layers import GELU, ScaledEmbedding, ZeroCenteredRMSNorm, gelu
+from minitrain.models.config import DecoderConfig
 from minitrain.models.parts.gqa import GQA, GQA_ROLES, QK_NORM_ROLES
 from minitrain.models.spec import ModelSpec, Role, feed_forward_roles
 from minitrain.nn import CausalAttention, Context, FeedForward, Rope
 
-GELU = "gelu_pytorch_tanh"
-
 
 @dataclass(frozen=True, kw_only=True)
-class Gemma3Config(WindowConfig):
+class Gemma3Config(LocalRopeConfig):
     # The published files leave out whatever has its default.
     vocab_size: int = 262_208
     hidden_size: int = 2304
@@ -35,8 +31,7 @@ class Gemma3Config(WindowConfig):
     query_pre_attn_scalar: int = 256
     sliding_window_pattern: int = 6
     rope_parameters: Rope = Rope(rope_theta=1e6)  # noqa: RUF009 (it is frozen)
-    """For the full layers."""
-    rope_local_base_freq: float = 10_000.0
+    rope_local_base_freq: float | None = 10_000.0
 
     PATTERN_KEYS: ClassVar[tuple[str, ...]] = ("sliding_window_pattern",)
     UNREAD: ClassVar[tuple[str, ...]] = ("_sliding_window_pattern", "cache_implementation")
@@ -54,28 +49,11 @@ class Gemma3Config(WindowConfig):
         self.require_positive("query_pre_attn_scalar", "sliding_window_pattern")
         super().check()
         self.require_multiple("hidden_size", "num_attention_heads")  # or transformers refuses it
-        if not self.rope_local_base_freq > 1:
-            raise ConfigError("The model's rope_local_base_freq must be above 1.")
 
     def to_hf(self) -> dict[str, Any]:
         table = super().to_hf()
-        local = {"rope_type": "default", "rope_theta": self.rope_local_base_freq}
-        table["rope_parameters"] = {FULL: table["rope_parameters"], SLIDING: local}
         del table["hidden_act"]
         return table | {"hidden_activation": GELU}
-
-    @classmethod
-    def _normalised(cls, table: dict[str, Any], prefix: str) -> dict[str, Any]:
-        """transformers 5 has a table in `rope_parameters` for each type of layer."""
-        key = f"{prefix}rope_parameters"
-        rope = rope_table(table.get("rope_parameters"), key)
-        full, local = (rope_table(rope.pop(x, None), f"{key}.{x}") for x in (FULL, SLIDING))
-        if "rope_theta" in local:
-            table["rope_local_base_freq"] = local.pop("rope_theta")
-        if local not in ({}, {"rope_type": "default"}):
-            raise ConfigError(f"{key}.{SLIDING} has {local}; only a rope_theta is implemented.")
-        scaling = rope_table(table.pop("rope_scaling", None), f"{prefix}rope_scaling")
-        return super()._normalised(table | {"rope_parameters": rope | full | scaling}, prefix)
 
 
 class Gemma3Block(nn.Module):
@@ -89,21 +67,17 @@ class Gemma3Block(nn.Module):
             CausalAttention(config.query_pre_attn_scalar**-0.5, window),
             bias=config.attention_bias,
             qk_norm=ZeroCenteredRMSNorm,
-            rope=Rope(rope_theta=config.rope_local_base_freq) if window else None,
+            rope=config.rope(number) if window else None,
         )
         self.post_attention_layernorm = norm()
         self.pre_feedforward_layernorm = norm()
-        self.mlp = FeedForward(config.hidden_size, config.intermediate_size, activation=_gelu)
+        self.mlp = FeedForward(config.hidden_size, config.intermediate_size, activation=gelu)
         self.post_feedforward_layernorm = norm()
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, None]:
         x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), context))
         x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
         return x, None
-
-
-def _gelu(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
 
 
 def _gemma_3(dim: int, width: int, layers: int, **others: Any) -> Gemma3Config:

@@ -2,6 +2,7 @@
 
 from minitrain.config import Config
 from minitrain.guards.mixing import check_batch_split, check_sequence_sharding
+from minitrain.guards.passing import check_passing
 from minitrain.guards.sharding import check_expert_sharding, check_tensor_sharding
 from minitrain.guards.tp_plan import check_tp_plan
 from minitrain.models import Decoder
@@ -13,6 +14,8 @@ def check_layout(model: Decoder, dims: ParallelDims, config: Config) -> None:
     """On the full model, so that all ranks reach the same verdict."""
     dims.check_model(model)
     fsdp.check_sharing(model, dims)
+    if model.is_custom:
+        check_passing(model, config)
     if dims.tp > 1:
         check_tp_plan(model, dims.tp)
     if dims.tp * dims.cp > 1:

@@ -80,10 +80,17 @@ def _outside_mixers(probe: Probe) -> str | None:
 
 
 def _outside_regions(probe: Probe) -> str | None:
+    def per_token(forward: Callable, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Each token alone, in place of the region and of any heads [B, S, H, D] that it gives."""
+        if isinstance(output := forward(x, *args, **kwargs), Tensor):
+            return x.sin()
+        blend = x.sum(-1).cos()[..., None, None]
+        return x.sin(), *(y if y is None else blend.expand_as(y) for y in output[1:])
+
     model = probe.model
     for _, block in model.blocks():
         for region in model.spec.tp_regions(block).values():
-            region.forward = lambda x, *_, **__: x.sin()  # type: ignore[method-assign]
+            region.forward = partial(per_token, region.forward)
     # TP gives the embedding full sequences too.
     features = torch.arange(1, model.config.hidden_size + 1)
     model.model.embed_tokens.forward = lambda ids, **_: (ids[..., None] * features).cos()  # type: ignore[method-assign]

@@ -57,18 +57,22 @@ def randomize(model: Decoder, tokens: int) -> Tensor:
 
 
 class Probe:
-    """Has one block of each kind, with random weights, so that a gate at zero hides nothing."""
+    """Has one block of each kind, and those that pass them tensors. Its weights are random, so
+    that a gate at zero hides nothing."""
 
-    def __init__(self, model: Decoder) -> None:
+    def __init__(self, model: Decoder, every_block: bool = False) -> None:
+        def chosen(full: Decoder) -> list[int]:
+            return full.passing.with_givers(range(layers) if every_block else distinct_blocks(full))
+
         config, layers = model.config, model.config.num_hidden_layers
         full = model.plain_copy(config)  # `model` may have been sharded
-        kept = distinct_blocks(full)
-        if sum(map(count_parameters, [full.model.embed_tokens, *kept.values()])) > MOST_PARAMETERS:
-            config = dataclasses.replace(config.shrunk(), num_hidden_layers=layers)
-            full = model.plain_copy(config)
+        parts = full.model.embed_tokens, *(full.model.layers[str(n)] for n in chosen(full))
+        if sum(map(count_parameters, parts)) > MOST_PARAMETERS:
+            full = model.plain_copy(dataclasses.replace(config.shrunk(), num_hidden_layers=layers))
+        kept = chosen(full)
         for number in set(range(layers)) - set(kept):
             del full.model.layers[str(number)]
-        self.model, self.stage = full.eval(), Stage(list(kept), last=False)
+        self.model, self.stage = full.eval(), Stage(kept, last=False)
         self.ids = randomize(full, tokens=12)
 
     def changed(self, tokens: slice) -> Tensor:
@@ -100,10 +104,12 @@ class Probe:
         return found
 
 
-def tried(model: Decoder, find: Callable[[Probe], str | None], feature: str) -> str | None:
+def tried(
+    model: Decoder, find: Callable[[Probe], str | None], feature: str, every_block: bool = False
+) -> str | None:
     """The name that `find` gives, "" if it finds nothing, and None if it could not look."""
     try:
-        return find(Probe(model)) or ""
+        return find(Probe(model, every_block)) or ""
     except ConfigError:
         raise
     except Exception as error:  # a block is a program, and can raise anything

@@ -3,6 +3,7 @@
 A small model plays each rank in turn, and their results must add up to the unsharded one.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,7 +17,8 @@ from minitrain import rng
 from minitrain.errors import ConfigError
 from minitrain.guards.probe import ALL, CPU, Probe, first_difference, is_close, tried
 from minitrain.models import Decoder, Role
-from minitrain.nn import Experts, MoE, TokenMixer
+from minitrain.nn import Context, Experts, MoE, TokenMixer
+from minitrain.nn.context import SequenceShard
 from minitrain.nn.layers import declared
 from minitrain.nn.mixer import mixers_of
 
@@ -28,7 +30,8 @@ def check_tensor_sharding(model: Decoder, tp: int) -> None:
             "where the ranks' outputs are summed. Code between its COLUMN and ROW layers must not "
             "mix or index heads or hidden units: give the parts of a fused projection a layer "
             "each, and put what spans or numbers the heads in a TokenMixer. "
-            "A norm or a residual after the ROW layer belongs in the module around it."
+            "A norm or a residual after the ROW layer belongs in the module around it. "
+            "Any further result must be [B, S, H, D], with this rank's heads."
         )
 
 
@@ -62,43 +65,79 @@ def _not_a_sum_over_ranks(tp: int, probe: Probe) -> str | None:
     if first_difference(probe.outputs(probe.ids), probe.outputs(probe.ids, seed=1), ALL):
         return None  # its random numbers would differ with the shapes
     degree = math.gcd(tp, model.config.num_attention_heads)  # the probe may have fewer heads
-    playing = _Rank(model.config.kv_heads)
+    playing = _Rank()
 
-    def each_rank(name: str, forward: Callable, *args: Any, **kwargs: Any) -> Tensor:
-        results = []
-        for playing.rank, playing.ranks in [(0, 1), *((rank, degree) for rank in range(degree))]:
-            results.append(forward(*args, **kwargs))
-        if not is_close(torch.stack(results[1:]).sum(0), results[0]):
+    def each_rank(name: str, takes: bool, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        def play(rank: int, ranks: int) -> Any:
+            playing.rank, playing.ranks = rank, ranks
+            own = {key: playing.argument(x, takes) for key, x in kwargs.items()}
+            return forward(*playing.argument(args, takes), **own)
+
+        output, terms = play(0, 1), []
+        full, *passed = _results(output)
+        for rank in range(degree):
+            term, *own = _results(play(rank, degree))
+            terms.append(term)
+            if not all(map(playing.has_its_heads, own, passed)):
+                faults.append(name)
+        if not is_close(torch.stack(terms).sum(0), full):
             faults.append(name)
-        return results[0]
+        return output
 
     for number, block in model.blocks():
         for path, layer in block.named_modules():
             if model.spec.tp_roles.get(path) is Role.COLUMN:
-                is_kv = model.spec.is_kv_projection(path)
-                layer.forward = partial(playing.column, is_kv, layer.forward)
+                kv_heads = model.kv_heads_in(number) if model.spec.is_kv_projection(path) else None
+                layer.forward = partial(playing.column, kv_heads, layer.forward)
             elif model.spec.tp_roles.get(path) is Role.ROW:
                 layer.forward = partial(playing.row, layer.weight)
         for mixer in mixers_of(block).values():
             mixer.forward = partial(playing.mixer, mixer, mixer.forward)  # type: ignore[method-assign]
         for path, region in model.spec.tp_regions(block).items():
-            region.forward = partial(each_rank, f"model.layers.{number}.{path}", region.forward)
+            name, takes = f"model.layers.{number}.{path}", bool(model.passing.takes[number])
+            region.forward = partial(each_rank, name, takes, region.forward)
     probe.outputs(probe.ids)
     return next(iter(faults), None)
+
+
+def _results(output: Any) -> tuple:
+    return output if isinstance(output, tuple) else (output,)
+
+
+class _HeadsApart(SequenceShard):
+    def mean_over_heads(self, x: Tensor) -> Tensor:
+        return x
 
 
 class _Rank:
     """What a TP rank's layers give. Those that TP keeps right by itself have simple stand-ins."""
 
-    def __init__(self, kv_heads: int) -> None:
-        self.rank, self.ranks, self._kv_heads = 0, 1, kv_heads
+    def __init__(self) -> None:
+        self.rank, self.ranks = 0, 1
         self._full: dict[nn.Module, tuple[int, torch.Size]] = {}
 
-    def column(self, is_kv: bool, forward: Callable, x: Tensor) -> Tensor:
-        y = forward(x)
-        if is_kv and (replicas := self.ranks // math.gcd(self.ranks, self._kv_heads)) > 1:
-            y = y.unflatten(-1, (self._kv_heads, -1)).repeat_interleave(replicas, -2).flatten(-2)
-        return y.chunk(self.ranks, -1)[self.rank]
+    @property
+    def shard(self) -> SequenceShard:
+        return _HeadsApart(tp_rank=self.rank, tp=self.ranks)
+
+    def argument(self, x: Any, takes: bool) -> Any:
+        """In a block that `takes` tensors, those of [B, S, H, D] come with this rank's heads."""
+        if type(x) in (tuple, list):
+            return type(x)(self.argument(item, takes) for item in x)
+        if isinstance(x, Context):
+            return dataclasses.replace(x, shard=self.shard)
+        return self.shard.by_head(x) if takes and isinstance(x, Tensor) and x.ndim == 4 else x
+
+    def has_its_heads(self, own: Any, full: Any) -> bool:
+        if not isinstance(full, Tensor) or full.ndim != 4:
+            return full is None
+        expected = self.shard.by_head(full)
+        return own.shape == expected.shape and is_close(own, expected)
+
+    def column(self, kv_heads: int | None, forward: Callable, x: Tensor) -> Tensor:
+        if kv_heads is None:
+            return forward(x).chunk(self.ranks, -1)[self.rank]
+        return self.shard.by_head(forward(x).unflatten(-1, (kv_heads, -1)), -2).flatten(-2)
 
     def row(self, weight: Tensor, x: Tensor) -> Tensor:
         return x @ weight.chunk(self.ranks, 1)[self.rank].T

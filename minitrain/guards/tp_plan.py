@@ -1,6 +1,7 @@
 """Read a spec's tensor-parallel roles, and refuse a plan that would train wrongly in silence."""
 
 import copy
+import dataclasses
 import math
 
 import torch
@@ -10,6 +11,7 @@ from minitrain.errors import ConfigError, did_you_mean
 from minitrain.guards.probe import AnyKeys, distinct_blocks
 from minitrain.models import Decoder, ModelSpec, Role
 from minitrain.nn import Experts, Linear, TokenMixer
+from minitrain.nn.context import SequenceShard
 
 
 def check_tp_plan(model: Decoder, degree: int) -> None:
@@ -17,8 +19,8 @@ def check_tp_plan(model: Decoder, degree: int) -> None:
     for number, block in model.blocks():
         _check_block(model.spec, block, f"model.layers.{number}")
     for number, block in distinct_blocks(model).items():
-        fault = _dry_run(model, block, prefix := f"model.layers.{number}", degree)
-        if fault and not _dry_run(model, block, prefix, 1):  # else it just needs real values
+        fault = _dry_run(model, block, number, degree)
+        if fault and not _dry_run(model, block, number, 1):  # else it just needs real values
             raise ConfigError(f"With the layers sharded as the TP plan says, {fault}")
 
 
@@ -71,8 +73,9 @@ def _check_block(spec: ModelSpec, block: nn.Module, prefix: str) -> None:
             )
 
 
-def _dry_run(model: Decoder, block: nn.Module, prefix: str, degree: int) -> str | None:
+def _dry_run(model: Decoder, block: nn.Module, number: int, degree: int) -> str | None:
     """Run one rank's share of a block on the meta device. Returns what failed, if anything."""
+    prefix = f"model.layers.{number}"
     block, running = copy.deepcopy(block), [prefix]
 
     def leave(*_: object) -> None:
@@ -82,7 +85,7 @@ def _dry_run(model: Decoder, block: nn.Module, prefix: str, degree: int) -> str 
         role = model.spec.tp_roles.get(path)
         if role in (Role.COLUMN, Role.ROW):  # a plain layer of that share's shape
             shape = module.weight.chunk(degree, int(role is Role.ROW))[0].shape
-            outputs, heads = shape[0], model.config.kv_heads
+            outputs, heads = shape[0], model.kv_heads_in(number)
             if model.spec.is_kv_projection(path) and heads % degree:  # replicated heads
                 outputs = module.out_features * math.lcm(heads, degree) // (heads * degree)
             block.set_submodule(path, Linear(shape[1], outputs, device="meta"))
@@ -93,8 +96,11 @@ def _dry_run(model: Decoder, block: nn.Module, prefix: str, degree: int) -> str 
         module.register_forward_hook(leave)
     positions = torch.zeros(1, 2, dtype=torch.int64, device="meta")
     context = model.context(positions, AnyKeys(positions), torch.float32)
+    context = dataclasses.replace(context, shard=SequenceShard(tp=degree))
+    x = torch.empty(1, 2, model.config.hidden_size, device="meta")
+    sizes = (kind.shape(x.shape, degree)[2:] for kind in model.passing.taken(number))
     try:
-        block(torch.empty(1, 2, model.config.hidden_size, device="meta"), context)
+        block(x, context, *(x.new_empty(1, 2, *size) for size in sizes))
     except Exception as error:  # a block is a program, and can raise anything
         return f"{running[-1]} fails: {error}"
     return None

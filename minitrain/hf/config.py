@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from minitrain.models.config import ROPE_KEYS
 from minitrain.runtime.config_json import FROM_THE_WRAPPER
 
 
@@ -17,7 +18,7 @@ def wrapped_config(wrapper: Mapping[str, Any], text: Mapping[str, Any]) -> dict[
     old = wrapper["text_config"]
     rope = old.get("rope_scaling") or old.get("rope_parameters") or {}
     mrope = {key: value for key, value in rope.items() if key.startswith("mrope_")}
-    inner |= {key: inner[key] | mrope for key in ("rope_scaling", "rope_parameters") if inner[key]}
+    inner |= {key: inner[key] | mrope for key in ROPE_KEYS if inner.get(key)}
     return table | {"text_config": inner}
 
 

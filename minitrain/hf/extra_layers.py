@@ -24,6 +24,8 @@ def template(table: Table) -> int:
     """The layer whose kind of block they have."""
     if has_own_prefix(table) and "full_attention" in table.get("layer_types", ()):
         return table["layer_types"].index("full_attention")
+    if "no_rope_layers" in table:  # transformers numbers them from 0 in that list
+        return 0
     # Readers of DeepSeek's files expect experts, whatever the last layer has.
     return table.get("first_k_dense_replace", table["num_hidden_layers"] - 1)
 

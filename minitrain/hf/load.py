@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
 from minitrain.errors import ConfigError, listed
 from minitrain.hf import extra_layers
@@ -18,7 +18,7 @@ from minitrain.hf.stored import (
     EMBEDDING,
     HEAD,
     INDEX_FILE,
-    VISION,
+    TOWER,
     open_tensors,
     unfused,
     unwrapped,
@@ -80,7 +80,8 @@ class Pretrained:
         # In a truncated model, an added block has the number of an ordinary stored one.
         is_shorter = model.config.num_hidden_layers < table.get("num_hidden_layers", 0)
         stored = self._without_other_parts(stored, set() if is_shorter else wanted, table, model)
-        self.stored = unfused(dequantized(stored, table.get("quantization_config")), wanted)
+        stored = dequantized(stored, table.get("quantization_config"))
+        self.stored = unfused(stored, wanted, model.spec.hf_name)
         self.has_grown = False
         self._fit_vocabulary(model, table)
         # An overlay may have shrunk the vocabulary, and then holds these itself.
@@ -150,8 +151,13 @@ class Pretrained:
         """A tied weight is stored under either name, and the model may have more ids."""
         is_tied = table.get("tie_word_embeddings", model.config.tie_word_embeddings)
         tied = self.stored.get(EMBEDDING, self.stored.get(HEAD)) if is_tied else None
-        for name in (EMBEDDING, HEAD):
-            if (stored := self.stored.get(name, tied)) is None:
+        tables = {
+            hf_name_of(model, f"{path}.weight"): None
+            for path, module in model.named_modules()
+            if isinstance(module, nn.Embedding) and module.num_embeddings == model.config.vocab_size
+        }
+        for name, default in (tables | dict.fromkeys((EMBEDDING, HEAD), tied)).items():
+            if (stored := self.stored.get(name, default)) is None:
                 continue
             ids, wanted = stored.get_shape()[0], model.config.vocab_size
             grows = ids == table.get("vocab_size", ids) and ids < wanted
@@ -190,17 +196,20 @@ class Pretrained:
     def _is_spare(self, name: str) -> bool:
         if 0 in self.stored[name].get_shape():  # as the shared experts of a model that has none
             return True
+        if self._model.spec.hf_unused(self._model.config, name):
+            return True
         if name == HEAD and EMBEDDING in self.stored:  # some files repeat a tied weight
             head, embedding = self.stored[HEAD], self.stored[EMBEDDING]
             is_alike = head.get_shape() == embedding.get_shape()
-            return is_alike and all(map(torch.equal, _in_chunks(head), _in_chunks(embedding)))
+            chunks_agree = map(torch.equal, _in_chunks(head), _in_chunks(embedding))
+            return head is embedding or (is_alike and all(chunks_agree))
         return name.startswith("model.layers.") and name.endswith(".inv_freq")
 
 
 def _other_part(name: str, table: dict[str, Any], model: Decoder) -> tuple[str, str] | None:
     """If the tensor belongs to a part that is not trained: what that is, and its prefix."""
-    if model.spec.hf_wrapper_type and (vision := VISION.match(name)):
-        return "the vision tower", vision[0]
+    if model.spec.hf_wrapper_type and (tower := TOWER.match(name)):
+        return f"the {'audio' if 'audio' in tower[0] else 'vision'} tower", tower[0]
     layer = re.match(r"model\.layers\.(\d+)(?=\.)", name)
     if layer and int(layer[1]) < model.config.num_hidden_layers:
         return None

@@ -1,4 +1,4 @@
-"""What an export copies from its pretrained source: the vision tower, with the wrapper's config
+"""What an export copies from its pretrained source: its towers, with the wrapper's config
 and tensor names, and the extra prediction layers that were not trained."""
 
 import logging
@@ -80,9 +80,9 @@ class Source:
         places = _places(name, folder)
         names = unwrapped({name: name for name in places})  # plain: as stored
         extra = {names[x]: n for x in names if (n := extra_layers.depth_of(x, text)) > trained}
-        tower = [
-            names[x] for x in names if not (_TEXT_MODEL.match(x) or extra_layers.depth_of(x, text))
-        ]
+        in_model = set(map(info.spec.hf_name, info.tensors))
+        others = (x for x in names if not (x in in_model or _TEXT_MODEL.match(x)))
+        tower = [names[x] for x in others if not extra_layers.depth_of(x, text)]
         tower = tower if is_wrapped else []
         ours = info.hf_config
         unlike = [k for k in filter(_SIZE.fullmatch, ours) if text.get(k) not in (None, ours[k])]
@@ -93,11 +93,13 @@ class Source:
                 f"The {extra_layers.TITLE} of {name} are left out: {listed(unlike)} changed."
             )
             extra = {}
+        # Nothing computes with these, but a reader may insist on them.
+        unused = [names[x] for x in names if info.spec.hf_unused(info.config, x) and not unlike]
         if is_wrapped:
             source.wrapper = table
             source.prefix = names.get("model.norm.weight", "model.").removesuffix("norm.weight")
         source.layers = max(extra.values(), default=0)
-        source.files = {name: places[name] for name in (*tower, *extra)}
+        source.files = {name: places[name] for name in (*tower, *extra, *unused)}
         if source.files:  # of a model on the hub, only these files are fetched
             hub.local_folder(name, sorted({*source.files.values()}), hub.KEY)
         stored = source._stored()

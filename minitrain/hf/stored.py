@@ -4,7 +4,7 @@ Each is a safetensors slice handle or stands in for one, so nothing is read befo
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)(?=\.)")
+TOWERS = "visual|vision_tower|multi_modal_projector|embed_vision|audio_tower|embed_audio"
+TOWER = re.compile(rf"(model\.)?({TOWERS})(?=\.)")
 _TEXT_MODEL = {
     "model.language_model.": "model.",
     "language_model.model.": "model.",
@@ -74,23 +75,27 @@ def spellings(name: str) -> list[str]:
     return [name, *((new + f"{name}.".removeprefix(old))[:-1] for new, old in fitting)]
 
 
-def unfused(stored: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+def unfused(
+    stored: dict[str, Any], wanted: Collection[str], hf_name: Callable[[str], str]
+) -> dict[str, Any]:
     """Where `wanted` has a tensor for each expert, those in place of `gate_up_proj` [E, 2 width, D]
-    and `down_proj` [E, D, width]."""
+    and `down_proj` [E, D, width]. The router beside those is then named as it is here."""
     kinds = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
     handles = dict(stored)
     for name, handle in stored.items():
         experts, _, last = name.rpartition(".")
         if last not in kinds or len(shape := handle.get_shape()) != 3:
             continue
-        first = f"{experts}.0.{kinds[last][0]}.weight"
+        first = hf_name(f"{experts}.{kinds[last][0]}").format(0)
         size, odd = divmod(shape[1], len(kinds[last]))
         if first in wanted and first not in stored and not odd:
             del handles[name]
             for place, kind in enumerate(kinds[last]):
                 for expert in range(shape[0]):
                     matrix = _OneExpert(handle, expert, place * size, size)
-                    handles[f"{experts}.{expert}.{kind}.weight"] = matrix
+                    handles[hf_name(f"{experts}.{kind}").format(expert)] = matrix
+            if (router := f"{experts.removesuffix('experts')}gate.weight") in handles:
+                handles[hf_name(router)] = handles.pop(router)
     return handles
 
 

@@ -5,6 +5,7 @@ from minitrain.models.choose import build_model
 from minitrain.models.config import DecoderConfig
 from minitrain.models.converter import Converter
 from minitrain.models.decoder import Decoder
+from minitrain.models.passing import Passed
 from minitrain.models.spec import ModelSpec, Role, feed_forward_roles
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Decoder",
     "DecoderConfig",
     "ModelSpec",
+    "Passed",
     "Role",
     "build_model",
     "feed_forward_roles",

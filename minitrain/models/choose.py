@@ -1,5 +1,6 @@
 """From the `[model]` section to a model on the meta device."""
 
+import difflib
 import importlib
 import logging
 from collections.abc import Collection, Iterable, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from minitrain.config.schema import ModelConfig
+from minitrain.config.values import key_types
 from minitrain.errors import ConfigError, differences, listed
 from minitrain.models.config import DecoderConfig
 from minitrain.models.converter import Converter
@@ -35,7 +37,7 @@ def build_model(settings: ModelConfig) -> Decoder:
     if pretrained:
         table = hub.read_config(pretrained)
         source = f"{settings.from_pretrained}/config.json"
-        spec = spec_for_type(settings.name, table.get("model_type"), source)
+        spec = spec_for_type(settings.name, table.get("model_type"), source, table)
         table = text_config(table, spec.hf_wrapper_type, source)
         if (kind := table.get("model_type", spec.hf_model_type)) != spec.hf_model_type:
             raise ConfigError(
@@ -133,19 +135,35 @@ def check_parts(model: Decoder) -> None:
             )
 
 
-def spec_for_type(name: str, model_type: object, source: str) -> ModelSpec:
+def spec_for_type(
+    name: str, model_type: object, source: str, table: Mapping[str, Any] | None = None
+) -> ModelSpec:
     """The spec for a config.json: the user's own if `name` gives one, else the built-in match."""
-    kinds: list[str] = []
-    for spec in map(find_spec, built_in() if name in built_in() else [name]):
+    kinds, specs = list[str](), {}
+    for family in built_in() if name in built_in() else [name]:
+        spec = specs[family] = find_spec(family)
         kinds += filter(None, (spec.hf_wrapper_type, spec.hf_model_type))
         if model_type in kinds:
             return spec
-    file = f"minitrain/families/{str(model_type).removesuffix('_text')}.py"
+    wanted, advice = str(model_type).removesuffix("_text"), "."
+    if name in built_in():
+        nearest = max(specs, key=lambda family: _likeness(specs[family], wanted, table or {}))
+        advice = (
+            f", or provide minitrain/families/{wanted}.py. The nearest family is {nearest}, and "
+            "docs/adding-a-family.md shows how to add one."
+        )
     raise ConfigError(
         f'{source} has model_type = "{model_type}", not {listed(kinds, "or", limit=len(kinds))}. '
-        "Set model.name to the package.module:SPEC of such a model"
-        + (f", or provide {file}." if name in built_in() else ".")
+        f"Set model.name to the package.module:SPEC of such a model{advice}"
     )
+
+
+def _likeness(spec: ModelSpec, model_type: str, table: Mapping[str, Any]) -> float:
+    """By the name, if that is close, and by the keys that the two configs share."""
+    name = difflib.SequenceMatcher(None, model_type, spec.hf_model_type.removesuffix("_text"))
+    text = table.get("text_config")
+    ours, theirs = set(key_types(spec.config_class)), set(text if isinstance(text, dict) else table)
+    return name.ratio() * (name.ratio() > 0.6) + len(ours & theirs) / len(ours | theirs)
 
 
 def find_spec(name: str) -> ModelSpec:

@@ -65,6 +65,10 @@ class DecoderConfig:
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
+    def kv_heads_in(self, number: int) -> int:
+        """For a model whose layers differ in that."""
+        return self.kv_heads
+
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads

@@ -16,6 +16,7 @@ from minitrain.data.sharing import LAST_QUERY
 from minitrain.errors import ConfigError
 from minitrain.models.config import DecoderConfig
 from minitrain.models.converter import Converter
+from minitrain.models.passing import Passing
 from minitrain.models.spec import ModelSpec
 from minitrain.nn import Context, Embedding, MoE, OutputHead, Router, Routing
 from minitrain.nn.cache import KVCache
@@ -44,6 +45,8 @@ class Output(NamedTuple):
     """From the last stage, if the head was given a request."""
     value: Tensor | None = None
     """[B, S, V]: the logits, from the last stage, if it was not."""
+    passed: Mapping[str, Tensor] = {}
+    """What blocks have passed on for those after this stage."""
 
 
 class Addition(NamedTuple):
@@ -112,6 +115,7 @@ class Decoder(nn.Module):
         arguments = inspect.signature(self.model.embed_tokens.forward).parameters
         self._embeds_positions = "positions" in arguments
         self.tie_weights()
+        self.passing = Passing(self.blocks())
         for converter in converters:
             self.convert(converter)
         self._as_built = self._versions()
@@ -144,6 +148,8 @@ class Decoder(nn.Module):
         if converter.tp_roles:
             roles = {**self.spec.tp_roles, **converter.tp_roles}
             self.spec = dataclasses.replace(self.spec, tp_roles=roles)
+        if converter.plugin:  # it may have changed what blocks pass on
+            self.passing = Passing(self.blocks())
         self.converters.append(converter)
         self.tie_weights()
 
@@ -174,7 +180,11 @@ class Decoder(nn.Module):
         number = len(self.model.layers)
         self.extra_blocks[number] = like
         self.add_part(f"model.layers.{number}", partial(self.spec.block, self.config, like), True)
+        self.passing = Passing(self.blocks())
         return number
+
+    def kv_heads_in(self, number: int) -> int:
+        return self.config.kv_heads_in(self.extra_blocks.get(number, number))
 
     def part_builders(self) -> dict[str, Callable[[], nn.Module]]:
         """What builds a fresh copy of each part, converted."""
@@ -226,31 +236,38 @@ class Decoder(nn.Module):
         hidden: Tensor | None = None,
         head: HeadRequest | None = None,
         cache: KVCache | None = None,
+        passed: Mapping[str, Tensor] | None = None,
     ) -> Output:
         """`batch` is a batch or just its token ids: on any mesh, full sequences [B, S]. A pipeline
-        stage after the first starts from `hidden`. With a `cache`, it holds only the new tokens."""
+        stage after the first starts from `hidden` and `passed`. With a `cache`, the batch holds
+        only the new tokens."""
         batch = {"input_ids": batch} if isinstance(batch, Tensor) else batch
         stage, ids = stage or self._only_stage(), batch["input_ids"]
         in_order = torch.arange(ids.shape[1], device=ids.device)[None]
         positions = cache.positions(ids) if cache else batch.get("positions", in_order)
         x = self.embed(ids, positions) if hidden is None else hidden  # [B, S/cp/tp, D]
         context = self.context(positions, batch, x.dtype)
-        routing = {}
+        routing, passed = {}, passed or {}
         with cache.in_use(ids.shape[1]) if cache else nullcontext():
             for number in stage.layers:
-                x, report = self.model.layers[str(number)](x, context)
+                x, report, passed = self.run_block(number, x, context, passed)
                 if report is not None:
                     routing[number] = report
         if not stage.last:
-            return Output(x, routing, {})
+            return Output(x, routing, {}, passed=passed)
 
         x = self.model.norm(x)
         if head is None:
             return Output(x, routing, {}, value=self.lm_head(x))
-        output = Output(x, routing, {}, self.predict(x, batch, head))
+        output = Output(x, routing, {}, self.predict(x, batch, head), passed=passed)
         for extend in self.after_head if self.training else ():
             extend(self, output, context)
         return output
+
+    def run_block(
+        self, number: int, x: Tensor, context: Context, passed: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Routing | None, Mapping[str, Tensor]]:
+        return self.passing.run(number, self.model.layers[str(number)], x, context, passed)
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         by_cp = self.sequence_shard.by_cp
@@ -339,6 +356,7 @@ class Decoder(nn.Module):
         config, own = self.config, self.config.num_hidden_layers
         layers = [
             active_parameters(block)
+            - looked_up_parameters(block)
             + config.attention_cost(self.extra_blocks.get(number, number), seq_len)
             for number, block in self.blocks()
         ]
@@ -355,6 +373,11 @@ def layer_of(name: str) -> str:
 
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def looked_up_parameters(module: nn.Module) -> int:
+    """Those of its embeddings, which take no multiplications."""
+    return sum(count_parameters(m) for m in module.modules() if isinstance(m, nn.Embedding))
 
 
 def active_parameters(module: nn.Module) -> int:

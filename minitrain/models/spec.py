@@ -47,6 +47,8 @@ class ModelSpec:
     """Endings of our tensor names that differ in Hugging Face files. `{}` numbers a stack."""
     hf_layouts: Callable[[Any], Mapping[str, Layout]] | None = None
     """From the config: endings of our names whose tensors the files hold in another order."""
+    hf_unused: Callable[[Any, str], bool] = field(default=lambda _config, _name: False)
+    """From the config and a stored tensor's name: whether files hold it though nothing reads it."""
     hf_wrapper_type: str | None = None
     """The `model_type` of folders that hold this model as `text_config`, beside a vision tower."""
     embedding: Callable[[Any], nn.Module] | None = None

@@ -1,6 +1,7 @@
 """What a block knows of its microbatch, beside the hidden states."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ class SequenceShard:
     cp: int = 1
     tp_rank: int = 0
     tp: int = 1
+    sum_over_tp: Callable[[Tensor], Tensor] = field(default=lambda x: x, compare=False, repr=False)
 
     def by_cp(self, x: Tensor) -> Tensor:
         """[B, S, ...] to [B, S/cp, ...]."""
@@ -25,6 +27,15 @@ class SequenceShard:
     def by_tp(self, x: Tensor) -> Tensor:
         """[B, S/cp, ...] to [B, S/cp/tp, ...]."""
         return x.chunk(self.tp, dim=1)[self.tp_rank]
+
+    def by_head(self, x: Tensor, dim: int = 2) -> Tensor:
+        """This TP rank's heads. With too few to go round, several ranks have the same one."""
+        replicas = self.tp // math.gcd(self.tp, x.shape[dim])
+        return x.repeat_interleave(replicas, dim).chunk(self.tp, dim)[self.tp_rank]
+
+    def mean_over_heads(self, x: Tensor) -> Tensor:
+        """[B, S, H/tp, ...] to [B, S, 1, ...], over the heads of all TP ranks."""
+        return self.sum_over_tp(x.mean(2, keepdim=True)) / self.tp
 
 
 @dataclass(frozen=True)

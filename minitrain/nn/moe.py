@@ -88,8 +88,11 @@ class MoE(nn.Module):
         self.dispatch: Dispatch = dispatch_here
         self.sum_over_sequence: Callable[[Tensor], Tensor] = _unsharded
 
-    def forward(self, x: Tensor, is_token: Tensor) -> tuple[Tensor, Routing]:
-        scores, weights, chosen = self.gate(x)  # [B, S, E], then [B, S, K] twice
+    def forward(
+        self, x: Tensor, is_token: Tensor, router_input: Tensor | None = None
+    ) -> tuple[Tensor, Routing]:
+        # [B, S, E], then [B, S, K] twice.
+        scores, weights, chosen = self.gate(x if router_input is None else router_input)
         picks = torch.zeros_like(scores, dtype=torch.int32)
         picks = picks.scatter_add(-1, chosen, torch.ones_like(chosen, dtype=torch.int32))
         top_k = chosen.shape[-1]

@@ -73,7 +73,7 @@ class Anchors:
                 self._chain = _Tie.apply(self._chain, value, *args)
             return value
 
-        return _change_first(output, anchored) if depth >= self.first_trained else output
+        return change_first(output, anchored) if depth >= self.first_trained else output
 
     def _leave_stage(self, module: nn.Module, _args: tuple, output: Any) -> Any:
         return (
@@ -103,11 +103,11 @@ def _modules_with_collectives(model: Decoder, dims: ParallelDims, compiled: bool
     return {module: depth for module, depth in found.items() if module is not None}
 
 
-def _change_first(output: Any, change: Callable[[Any], Any]) -> Any:
+def change_first(output: Any, change: Callable[[Any], Any]) -> Any:
     """A module's result is a tensor, or a tuple that begins with its result."""
     if not isinstance(output, tuple):
         return change(output)
-    items = _change_first(output[0], change), *output[1:]
+    items = change_first(output[0], change), *output[1:]
     return items if type(output) is tuple else type(output)(*items)
 
 

@@ -96,8 +96,8 @@ class ParallelDims:
     def check_model(self, model: Decoder) -> None:
         config = model.config
         self._require_divides("tp", config.num_attention_heads, "the model's {} attention heads")
-        if not all(map(model.spec.can_copy_kv_heads, dict(model.blocks()).values())):
-            self._require_divides("tp", config.kv_heads, "the model's {} key-value heads")
+        for number in (n for n, x in model.blocks() if not model.spec.can_copy_kv_heads(x)):
+            self._require_divides("tp", model.kv_heads_in(number), "the model's {} key-value heads")
         heads = "the model's {} attention heads" + (" per TP rank" if self.tp > 1 else "")
         self._require_divides("cp", config.num_attention_heads // self.tp, heads)
         routers = model.routers().values()

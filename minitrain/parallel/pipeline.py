@@ -1,7 +1,8 @@
 """Pipeline parallelism. Stage `s` runs on pipeline rank `s % pp`.
 
 A rank keeps one `Decoder` with the layers of all its stages, so the optimizer and checkpoints
-know nothing of stages. Only hidden states travel: every rank reads the batch for itself.
+know nothing of stages. Only hidden states travel, and with them in one tensor whatever blocks pass
+to later stages: every rank reads the batch for itself.
 """
 
 from collections import deque
@@ -89,10 +90,11 @@ class Pipeline:
         forward: StageRun,
         before_backward: Callable[[Stage, bool], None],
         count: int,
-        hidden_shape: tuple[int, ...],
+        shapes: Sequence[tuple[int, ...]],
     ) -> None:
         """Run `count` microbatches forward and, unless gradients are off, backward.
-        `before_backward` hears of each pass's stage, and whether it is this rank's last."""
+        `before_backward` hears of each pass's stage, and whether it is this rank's last.
+        `shapes` are those of the stages' inputs."""
         group, training = self.mesh.groups["pp"], torch.is_grad_enabled()
         degree, rank = group.size(), group.rank()
         inbox: dict[Pass, tuple[Tensor, Any]] = {}
@@ -126,12 +128,14 @@ class Pipeline:
                 continue
             if isinstance(action, Pass):
                 result = run_pass(action)
-            elif action.source != rank:
-                buffer = torch.empty(hidden_shape, dtype=self.dtype, device=self.mesh.device)
+                continue
+            shape = shapes[action.needed_by.stage + action.needed_by.backward]
+            if action.source != rank:
+                buffer = torch.empty(shape, dtype=self.dtype, device=self.mesh.device)
                 arrival = dist.irecv(buffer, group=group, group_src=action.source)
                 inbox[action.needed_by] = buffer, arrival
             elif action.target != rank:
-                self._check(result, hidden_shape, action.needed_by)
+                self._check(result, shape, action.needed_by)
                 sends.append(dist.isend(result.contiguous(), group=group, group_dst=action.target))
                 if len(sends) > degree:  # a send holds its tensor until it is waited for
                     sends.popleft().wait()

@@ -18,8 +18,8 @@ from torch.distributed import ProcessGroup
 from minitrain.models import Decoder, Role
 from minitrain.nn import Linear
 from minitrain.nn.layers import Dims
-from minitrain.parallel.anchors import tied
-from minitrain.parallel.collectives import all_gather, join, reduce, reduce_scatter
+from minitrain.parallel.anchors import change_first, tied
+from minitrain.parallel.collectives import all_gather, all_reduce, join, reduce, reduce_scatter
 from minitrain.parallel.mesh import Mesh
 from minitrain.parallel.wrap import LocalView, declared_dims, set_views, shard_module, wrap_forward
 
@@ -43,14 +43,16 @@ class VocabParallel(LocalView):
 
 def apply_tensor_parallel(model: Decoder, mesh: Mesh) -> None:
     group = mesh.groups["tp"]
+    add_up = partial(all_reduce, group=group, same_use=False)
     model.sequence_shard = dataclasses.replace(
-        model.sequence_shard, tp_rank=group.rank(), tp=group.size()
+        model.sequence_shard, tp_rank=group.rank(), tp=group.size(), sum_over_tp=add_up
     )
     for number, block in model.blocks():
+        kv_heads = model.kv_heads_in(number)
         for path, layer in block.named_modules():
             name, role = f"model.layers.{number}.{path}", model.spec.tp_roles.get(path)
-            if model.spec.is_kv_projection(path) and model.config.kv_heads % group.size():
-                _replicate_kv_heads(layer, model.config.kv_heads, group)
+            if model.spec.is_kv_projection(path) and kv_heads % group.size():
+                _replicate_kv_heads(layer, kv_heads, group)
             elif role is Role.COLUMN:
                 if (dims := _linear_dims(layer, "column_dims")) is not None:
                     shard_module(layer, name, ColumnParallel, mesh.dense, {"tp": dims})
@@ -127,9 +129,11 @@ def local_slice(size: int, group: ProcessGroup) -> slice:
 
 def _sequence_parallel(
     group: ProcessGroup, forward: Callable, x: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+) -> Any:
+    """Any further results are this rank's heads of what the block passes on."""
     full = all_gather(x, group, dim=1)  # [B, S, D]
-    return reduce_scatter(tied(forward(full, *args, **kwargs), full), group, dim=1)
+    output = forward(full, *args, **kwargs)
+    return change_first(output, lambda y: reduce_scatter(tied(y, full), group, dim=1))
 
 
 def _embed_local_ids(

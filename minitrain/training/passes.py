@@ -11,6 +11,7 @@ from torch import Tensor
 from minitrain import rng, torch_private
 from minitrain.data.batch import Batch, count_labels, padded, to_device
 from minitrain.models.decoder import Output, Stage
+from minitrain.models.passing import pack
 from minitrain.nn import Routing
 from minitrain.nn.predictions import HeadRequest
 from minitrain.parallel import ShardedModel
@@ -69,8 +70,12 @@ class Passes:
         labels = self.model.sequence_shard.by_cp(microbatch.padded["labels"])
         head = replace(head, most_labels=count_labels({"labels": labels}))
         with self.watch.phase("forward"):
-            batch = to_device(microbatch.padded, self.mesh.device)
-            output = self.model(batch, stage, hidden, head)
+            batch, passed = to_device(microbatch.padded, self.mesh.device), None
+            if hidden is not None:
+                hidden, passed = self.model.passing.unpack(hidden, *self._edge(microbatch, stage))
+            output = self.model(batch, stage, hidden, head, passed=passed)
+        if not stage.last:
+            return output._replace(hidden=pack(output.hidden, output.passed))
         if microbatch.places is None or not output.predictions:
             return output
         labels = padded(microbatch.real, len(microbatch.places))["labels"]
@@ -90,27 +95,34 @@ class Passes:
     def _run_pipeline(
         self, microbatches: Sequence[Microbatch], forward: Forward, head: HeadRequest
     ) -> None:
-        sequences, tokens = microbatches[0].padded["input_ids"].shape
-        local_tokens = tokens // self.mesh.groups["sequence"].size()
-        shape = sequences, local_tokens, self.model.config.hidden_size
-        kind = shape, torch.is_grad_enabled(), self.model.training, *sorted(microbatches[0].padded)
+        first, passing = microbatches[0], self.model.passing
+        shapes = [passing.message_shape(*self._edge(first, stage)) for stage in self.stages]
+        kind = shapes[0], torch.is_grad_enabled(), self.model.training, *sorted(first.padded)
         if self.compiles and self.mesh.dims.pp > 1 and kind not in self._warm:
             self._warm.add(kind)
-            self._compile_all_stages(microbatches[0], shape, head)
+            self._compile_all_stages(first, shapes, head)
         with self.watch.phase("pipeline"):
             self._pipeline.run(
                 lambda stage, number, hidden: forward(microbatches[number], stage, hidden),
                 self.reducer.before_backward,
                 len(microbatches),
-                shape,
+                shapes,
             )
 
-    def _compile_all_stages(self, microbatch: Microbatch, shape: tuple, head: HeadRequest) -> None:
+    def _edge(self, microbatch: Microbatch, stage: Stage) -> tuple[int, tuple[int, ...], int]:
+        """The layer at which a stage starts, its hidden states' shape, and the TP degree."""
+        config, shard = self.model.config, self.model.sequence_shard
+        sequences, tokens = microbatch.padded["input_ids"].shape
+        start = 0 if stage.first else min(stage.layers, default=config.num_hidden_layers)
+        return start, (sequences, tokens // (shard.cp * shard.tp), config.hidden_size), shard.tp
+
+    def _compile_all_stages(self, microbatch: Microbatch, shapes: list, head: HeadRequest) -> None:
         """At once, where the schedule would have each rank wait for the one before."""
         device, is_training = self.mesh.device, torch.is_grad_enabled()
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         with rng.seeding_torch(device), torch_private.compiling_backward_too():
-            for stage in self.stages[self.mesh.rank("pp") :: self.mesh.dims.pp]:
+            own = list(zip(self.stages, shapes))[self.mesh.rank("pp") :: self.mesh.dims.pp]
+            for stage, shape in own:
                 hidden = torch.randn(shape, dtype=self.dtype, device=device)
                 hidden.requires_grad_(is_training)
                 with self.anchors.recording(stage, None if stage.first else hidden) as entering:
@@ -119,14 +131,17 @@ class Passes:
             for buffer, before in buffers:
                 buffer.copy_(before)
 
-    def _as_in_training(self, depth: int, forward: Callable, x: Tensor, *args: Any) -> Any:
+    def _as_in_training(self, depth: int, forward: Callable, *args: Any) -> Any:
         """Without gradients the compiler fuses, and so rounds, in another way. Run the training
         program instead, so that a score from outside a step can be compared with one inside."""
         if torch.is_grad_enabled() or not (self.compiles and self.is_running):
-            return forward(x, *args)
+            return forward(*args)
+        trains = depth >= self.anchors.first_trained
+        inputs = [x.detach().requires_grad_(trains) if isinstance(x, Tensor) else x for x in args]
         with torch.enable_grad():
-            output = forward(x.detach().requires_grad_(depth >= self.anchors.first_trained), *args)
+            output = forward(*inputs)
         if isinstance(output, Tensor):
             return output.detach()
-        x, routing = output
-        return x.detach(), routing and Routing(*(value.detach() for value in routing))
+        x, routing, *passed = output
+        routing = routing and Routing(*map(Tensor.detach, routing))
+        return x.detach(), routing, *map(Tensor.detach, passed)

@@ -16,7 +16,7 @@ from minitrain.tools.export import main as export_command
 from tests import reference
 from tests.families import FAMILIES, IDS, load
 from tests.harness import from_folder, make_trainer, on_ranks
-from tests.models.test_published import fp8_deepseek, saved, wrapped_qwen, write
+from tests.models.test_published import fp8_deepseek, saved, wrapped_gemma4, wrapped_qwen, write
 
 PROCESSOR = '{"image_processor_type": "Gemma3ImageProcessor"}'
 
@@ -67,7 +67,7 @@ def load_wrapped(folder):
 
 
 @pytest.mark.parametrize("original", [True, False], ids=["published-names", "module-names"])
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"])
 @torch.no_grad()
 def test_a_wrapped_model_goes_out_with_its_tower(tmp_path, name, original):
     source = tmp_path / "in"
@@ -98,6 +98,15 @@ def test_qwens_mtp_layer_and_image_positions_are_kept(tmp_path):
     text = config_of(out)["text_config"]
     assert text["mtp_num_hidden_layers"] == 1
     assert text["rope_parameters"]["mrope_section"] == [1, 1, 0]
+
+
+@torch.no_grad()
+def test_gemma_4_keeps_its_unused_tensors_and_gets_its_trained_ones(tmp_path):
+    wrapped_gemma4(source := tmp_path / "in")
+    model, expected = load(source), tensors_in(source)
+    model.model.layers["0"].embed_tokens_per_layer.weight += 1
+    expected["model.language_model.embed_tokens_per_layer.weight"] += 1
+    assert_close(tensors_in(export(model, source, tmp_path / "out")), expected, atol=0, rtol=0)
 
 
 def test_a_quantised_mtp_layer_is_dequantised(tmp_path):

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from minitrain import ConfigError
 from minitrain.config.schema import ModelConfig
+from minitrain.families.olmo3 import AllHeadsRMSNorm
 from minitrain.models import Decoder, build_model
 from minitrain.models.choose import built_in, find_spec
 from minitrain.models.decoder import count_parameters
@@ -18,7 +19,7 @@ from minitrain.models.info import hf_config
 from minitrain.models.init import allocate, initialize
 from minitrain.tools import plan
 from tests import reference
-from tests.families import ALTERNATING, FAMILIES, IDS, edit_config, export, load
+from tests.families import ALTERNATING, FAMILIES, GEMMA4_MOE, IDS, edit_config, export, load
 from tests.harness import ROOT, command, layout, logged, make_trainer, on_ranks, tiny
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
@@ -43,6 +44,24 @@ OPTIONS = {
         },
         "tie_word_embeddings": False,
     },
+    "gemma4/experts": GEMMA4_MOE,
+    "gemma4/stretched-untied": {
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5}
+            | {"factor": 4.0, "rope_theta": 300.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+        },
+        "layer_types": ["full_attention", *["sliding_attention"] * 3],  # the last is made full
+        "tie_word_embeddings": False,
+        "final_logit_softcapping": None,
+        "attention_bias": True,
+        "attention_k_eq_v": True,
+    },
+    "glm4_moe/groups": {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+    | {"use_qk_norm": False, "norm_topk_prob": False, "routed_scaling_factor": 2.5},
+    "mixtral/window": {"sliding_window": 5},
+    "olmo3/yarn": {"rope_scaling": YARN | {"attention_factor": 1.2}, "attention_bias": True},
+    "smollm3/windows": WINDOW | {"no_rope_layers": [0, 1, 1, 0], "mlp_bias": True},
     "gpt_oss/plain": {
         "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
         "attention_bias": False,
@@ -152,13 +171,14 @@ def test_packed_documents_under_cp_have_the_losses_that_each_has_alone(name, sav
 def test_from_scratch_every_norm_is_neutral_and_every_weight_learns(name, tmp_path):
     model, x = from_scratch(name), torch.randn(256)
     for path, module in model.named_modules():
-        if path.endswith("norm"):
+        if path.endswith("norm") and not isinstance(module, AllHeadsRMSNorm):
             part = x[: len(module.weight)]
             assert_close(module(part), F.rms_norm(part, part.shape), atol=1e-3, rtol=1e-3)
     assert not any(
         p.any() for key, p in model.named_parameters() if re.search(r"(j|e)\.?_?bias$", key)
     )
-    assert not list(model.buffers())  # only DeepSeek-V3 has a balancing bias
+    neutral = {"glm4_moe": 0, "gemma4": 1}  # a balancing bias, and a factor on each block's output
+    assert all((buffer == neutral[name]).all() for buffer in model.buffers())
 
     logits = model(IDS).value
     F.cross_entropy(logits.mT, IDS.roll(-1, 1)).backward()
@@ -219,7 +239,7 @@ def test_plan_gives_the_published_counts(arguments, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma3", "gpt_oss", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gpt_oss", "qwen3_5_moe"])
 def test_the_largest_flavor_passes_verify(name):
     flavor = list(find_spec(name).flavors)[-1]
     status, printed = command(
@@ -263,6 +283,20 @@ def test_a_window_and_deltanet_cost_no_more_flops_in_a_longer_sequence():
         ("gemma3", {"sliding_window": None}, "no sliding_window"),
         ("gemma3", {"model_type": "gemma3"}, "no text_config"),
         ("gemma3", {"model_type": "gemma3", "text_config": {"model_type": "gemma2"}}, "gemma2"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, '"all" is not implemented'),
+        ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers = 3 must leave"),
+        ("gemma4", {"vocab_size_per_layer_input": 96}, "vocab_size_per_layer_input = 96"),
+        ("gemma4", {"per_layer_config": {"1": {"head_dim": 16}}}, "per_layer_config"),
+        (
+            "gemma4",
+            {"per_layer_config": {n: {"skip": ["mlp"]} for n in "13"}},
+            "per_layer_config",
+        ),
+        ("gemma4", {"enable_moe_block": True}, "enable_moe_block needs"),
+        ("glm4_moe", {"n_group": 4, "num_experts_per_tok": 3}, "num_experts_per_tok = 3"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ("mixtral", ALTERNATING, "decides for all layers"),
+        ("smollm3", ALTERNATING, "use_sliding_window is off"),
         ("gpt_oss", {"layer_types": ["chunked_attention"] * 4}, "chunked_attention"),
         ("gpt_oss", {"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
         ("gpt_oss", {"num_experts_per_tok": 5}, "num_experts_per_tok = 5"),
@@ -290,3 +324,39 @@ def test_a_folder_that_cannot_be_trained_is_refused_by_name(name, changes, words
 def test_a_window_that_qwen_would_not_use_is_refused():
     with pytest.raises(ConfigError, match="does nothing without use_sliding_window"):
         build_model(ModelConfig("qwen3", overrides={"sliding_window": 8}))
+
+
+def test_experts_that_gemma_would_not_use_are_refused():
+    with pytest.raises(ConfigError, match="num_experts does nothing without enable_moe_block"):
+        build_model(ModelConfig("gemma4", overrides={"num_experts": 8}))
+
+
+def test_an_override_of_smollms_interval_replaces_a_folders_list(saved):
+    config = load(saved("smollm3")[0], no_rope_layer_interval=3).config
+    assert config.to_hf()["no_rope_layers"] == [1, 1, 0, 1]
+
+
+def test_gemmas_per_layer_embeddings_grow_with_the_vocabulary_and_cost_no_flops(saved):
+    small, large = (load(saved("gemma4")[0], vocab_size=size) for size in (97, 100))
+    old, new = (model.model.layers["0"].embed_tokens_per_layer.weight for model in (small, large))
+    assert_close(new, torch.cat([old, old.mean(0).expand(3, -1)]))
+    assert small.layer_flops(8)[0] == large.layer_flops(8)[0]
+
+
+@pytest.mark.parametrize(
+    ("like", "model_type", "nearest"),
+    [
+        ("llama3", "olmo2", "olmo3"),
+        ("gemma3", "gemma2", "gemma3"),
+        ("gemma4", "gemma4_unified_text", "gemma4"),
+        ("llama3", "granite", "llama3"),
+        ("deepseek_v3", "kimi_k2", "deepseek_v3"),
+    ],
+)
+def test_an_unknown_type_is_told_the_nearest_family(like, model_type, nearest, saved, tmp_path):
+    (tmp_path / "config.json").write_text((saved(like)[0] / "config.json").read_text())
+    edit_config(tmp_path, model_type=model_type)
+    with pytest.raises(ConfigError, match=f"The nearest family is {nearest},") as caught:
+        load(tmp_path)
+    (page,) = re.findall(r"docs/\S+\.md", str(caught.value))
+    assert "smollm3.py" in (ROOT / page).read_text()

@@ -12,12 +12,13 @@ from torch.testing import assert_close
 
 from minitrain import ConfigError
 from minitrain.config.schema import ModelConfig
+from minitrain.families.gemma4 import Halves
 from minitrain.hf.stored import INDEX_FILE, SINGLE_FILE
 from minitrain.models import build_model
 from minitrain.models.choose import find_spec
 from minitrain.models.layouts import ByHead, Interleaved, Transposed
 from tests import reference
-from tests.families import FAMILIES, IDS, edit_config, export, load
+from tests.families import FAMILIES, GEMMA4_MOE, IDS, edit_config, export, load
 from tests.harness import each, layout, make_trainer, merged, on_ranks, piece, tiny
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
@@ -116,8 +117,24 @@ def mxfp4_gpt_oss(folder):
     return net, []
 
 
-def fused_qwen3_moe(folder):
-    net, table = saved(folder, FAMILIES["qwen3_moe"])
+def wrapped_gemma4(folder, table=FAMILIES["gemma4"]):
+    """With the full layers' sizes in their published spelling, and keys that no layer uses."""
+    net, text = saved(folder, table)
+    del text["per_layer_config"]
+    text |= {key: table.get(key) for key in ("global_head_dim", "num_global_key_value_heads")}
+    tensors = {k.replace("model.", "model.language_model."): v for k, v in net.state_dict().items()}
+    del tensors["lm_head.weight"]
+    others = ["model.audio_tower.output_proj.bias", "model.embed_audio.embedding_projection.weight"]
+    if table["num_kv_shared_layers"]:
+        others.append("model.language_model.layers.3.self_attn.k_norm.weight")
+    write(
+        folder, {"model_type": "gemma4", "text_config": text}, tensors | dict.fromkeys(others, IDS)
+    )
+    return net, ["the audio tower (model.audio_tower.* and model.embed_audio.*)"]
+
+
+def fused(folder, name):
+    net, table = saved(folder, FAMILIES[name])
     write(folder, table, net.state_dict())
     return net, []
 
@@ -128,7 +145,10 @@ FORMS = {
     "gemma3": wrapped_gemma,
     "fp8": fp8_deepseek,
     "mxfp4": mxfp4_gpt_oss,
-    "fused": fused_qwen3_moe,
+    "fused": lambda folder: fused(folder, "qwen3_moe"),
+    "fused-mixtral": lambda folder: fused(folder, "mixtral"),
+    "gemma4": wrapped_gemma4,
+    "gemma4-experts": lambda folder: wrapped_gemma4(folder, GEMMA4_MOE),
 }
 
 
@@ -150,6 +170,7 @@ def test_the_text_model_comes_in_and_goes_out(form, tmp_path, caplog):
         (Transposed(), (3, 6, 7)),
         (Interleaved(), (3, 2, 6, 7)),
         (Interleaved(), (3, 2, 6)),
+        (Halves(6), (3, 2, 6, 7)),
         (ByHead(3, (2, 2, 3)), (21, 6)),
         (ByHead(3, (2, 2, 3)), (3, 7, 4)),
     ],

@@ -15,6 +15,7 @@ FAMILIES = FIRST + [name for name in built_in() if name not in FIRST]
 EXPERT_KEYS = {
     "deepseek_v2": "n_routed_experts", "deepseek_v3": "n_routed_experts",
     "gpt_oss": "num_local_experts", "qwen3_moe": "num_experts", "qwen3_5_moe": "num_experts",
+    "gemma4": "num_experts", "glm4_moe": "n_routed_experts", "mixtral": "num_local_experts",
 }  # fmt: skip
 
 
@@ -29,9 +30,9 @@ def own_sizes(family, rng, head_ranks):
         shape["head_dim"] = 8
     if family == "deepseek_v2":
         shape["topk_method"] = "group_limited_greedy"
-    if family in EXPERT_KEYS and family != "gpt_oss":
+    if family in EXPERT_KEYS and family not in ("gpt_oss", "mixtral"):
         shape["moe_intermediate_size"] = rng.randint(13, 24)
-    if family in ("mistral", "gemma3", "gpt_oss"):
+    if family in ("mistral", "mixtral", "gemma3", "gemma4", "gpt_oss", "olmo3"):
         shape["sliding_window"] = rng.randint(2, 7)
     if family in ("qwen2", "qwen3", "qwen3_moe"):
         shape |= {"use_sliding_window": pick([False, True]), "sliding_window": rng.randint(2, 7)}
@@ -42,6 +43,11 @@ def own_sizes(family, rng, head_ranks):
         shape |= {"linear_num_value_heads": key_heads * pick([1, 3]), "linear_value_head_dim": 5}
         # With the usual eps, DeltaNet's norm magnifies the rounding of outputs near 0.
         shape |= {"full_attention_interval": 2, "rms_norm_eps": 1e-2}
+    if family == "gemma4":  # all its parts at once; the last layer is always full
+        shape |= {"layer_types": ["full_attention", "sliding_attention"], "num_kv_shared_layers": 1}
+        shape |= {"global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        shape |= {"hidden_size_per_layer_input": 5, "enable_moe_block": True, "top_k_experts": 2}
+        shape["rms_norm_eps"] = 0.3  # its attention scores are not scaled down
     if family == "qwen3_5_moe":
         shape["shared_expert_intermediate_size"] = rng.randint(13, 24)
     return shape

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
-from minitrain.errors import ConfigError
 from minitrain.families.parts.delta_net import GatedDeltaNet
 from minitrain.families.parts.layer_types import FULL, LINEAR, LayerTypesConfig
 from minitrain.families.parts.layers import ZeroCenteredRMSNorm
+from minitrain.families.parts.partial_rope import PartialRopeConfig
 from minitrain.models.config import ROPE_KEYS, DecoderConfig
 from minitrain.models.layouts import ByHead, Layout
 from minitrain.models.parts.gqa import GQA, GQA_ROLES, QK_NORM_ROLES
@@ -39,7 +39,7 @@ PUBLISHED: dict[str, Any] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class HybridConfig(LayerTypesConfig):
+class HybridConfig(LayerTypesConfig, PartialRopeConfig):
     vocab_size: int = 248_320
     num_attention_heads: int = 16
     head_dim: int | None = 256
@@ -64,10 +64,6 @@ class HybridConfig(LayerTypesConfig):
     }
     UNREAD: ClassVar[tuple[str, ...]] = ("mamba_ssm_dtype",)
 
-    @property
-    def rotary_size(self) -> int:
-        return int(self.head_size * self.partial_rotary_factor)
-
     def usual_layer_type(self, number: int) -> str:
         return LINEAR if (number + 1) % self.full_attention_interval else FULL
 
@@ -79,11 +75,6 @@ class HybridConfig(LayerTypesConfig):
         return 3 * self.linear_num_value_heads * state
 
     def check(self) -> None:
-        if not 0 < self.partial_rotary_factor <= 1:
-            raise ConfigError(
-                f"The model's partial_rotary_factor = {self.partial_rotary_factor} must be above 0 "
-                "and at most 1."
-            )
         super().check()
         self.require_positive("full_attention_interval", "linear_conv_kernel_dim")
         self.require_positive("linear_num_key_heads", "linear_num_value_heads")
@@ -94,7 +85,6 @@ class HybridConfig(LayerTypesConfig):
         is_grouped = self.linear_num_value_heads > self.linear_num_key_heads
         return dataclasses.replace(
             super().shrunk(),
-            partial_rotary_factor=1.0 if self.rotary_size == self.head_size else 0.25,
             linear_num_key_heads=4,
             linear_num_value_heads=8 if is_grouped else 4,
             linear_key_head_dim=16,
@@ -102,9 +92,7 @@ class HybridConfig(LayerTypesConfig):
         )
 
     def to_hf(self) -> dict[str, Any]:
-        table = super().to_hf()
-        table["rope_parameters"]["partial_rotary_factor"] = self.partial_rotary_factor
-        return table | {"head_dim": self.head_size, "mtp_num_hidden_layers": 0}
+        return super().to_hf() | {"mtp_num_hidden_layers": 0}
 
     @classmethod
     def _normalised(cls, table: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from minitrain.errors import ConfigError, listed
-from minitrain.models.config import DecoderConfig
+from minitrain.models.config import DecoderConfig, rope_table
+from minitrain.nn import Rope
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 L = TypeVar("L", bound="LayerTypesConfig")
 W = TypeVar("W", bound="WindowConfig")
+S = TypeVar("S", bound="WindowSwitchConfig")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,3 +91,64 @@ class WindowConfig(LayerTypesConfig):
     def shrunk(self: W) -> W:
         window = self.sliding_window and min(self.sliding_window, 7)  # or no test would reach it
         return dataclasses.replace(super().shrunk(), sliding_window=window)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowSwitchConfig(WindowConfig):
+    use_sliding_window: bool = False
+
+    @property
+    def has_window(self) -> bool:
+        return self.use_sliding_window and self.sliding_window is not None
+
+    def check(self) -> None:
+        if SLIDING in self.all_layer_types and not self.use_sliding_window:
+            raise ConfigError(f"The model has layers of {SLIDING}, but use_sliding_window is off.")
+        super().check()
+
+    def overridden(self: S, overrides: Mapping[str, Any]) -> S:
+        config = super().overridden(overrides)
+        is_unused = config.sliding_window is not None and not config.use_sliding_window
+        if is_unused and "sliding_window" in overrides and "use_sliding_window" not in overrides:
+            raise ConfigError(
+                "model.overrides.sliding_window does nothing without use_sliding_window = true."
+            )
+        return config
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalRopeConfig(WindowConfig):
+    """`rope_parameters` is for the full layers. The windowed ones have a rope with no scaling."""
+
+    rope_local_base_freq: float | None = None
+    """Its theta. None: as the full layers'."""
+
+    @property
+    def local_rope(self) -> Rope:
+        return Rope(rope_theta=self.rope_local_base_freq or self.rope_parameters.rope_theta)
+
+    def rope(self, number: int) -> Rope:
+        return self.local_rope if self.window(number) else self.rope_parameters
+
+    def check(self) -> None:
+        super().check()
+        if self.rope_local_base_freq is not None and not self.rope_local_base_freq > 1:
+            raise ConfigError("The model's rope_local_base_freq must be above 1.")
+
+    def to_hf(self) -> dict[str, Any]:
+        table = super().to_hf()
+        local = {"rope_type": "default", "rope_theta": self.local_rope.rope_theta}
+        return table | {"rope_parameters": {FULL: table["rope_parameters"], SLIDING: local}}
+
+    @classmethod
+    def _normalised(cls, table: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """transformers 5 has a table in `rope_parameters` for each type of layer."""
+        key = f"{prefix}rope_parameters"
+        rope = rope_table(table.get("rope_parameters"), key)
+        full, local = (rope_table(rope.pop(x, None), f"{key}.{x}") for x in (FULL, SLIDING))
+        if "rope_theta" in local:
+            table["rope_local_base_freq"] = local.pop("rope_theta")
+        if local not in ({}, {"rope_type": "default"}):
+            raise ConfigError(f"{key}.{SLIDING} has {local}; only a rope_theta is implemented.")
+        scaling = rope_table(table.pop("rope_scaling", None), f"{prefix}rope_scaling")
+        return super()._normalised(table | {"rope_parameters": rope | full | scaling}, prefix)

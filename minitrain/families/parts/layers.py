@@ -9,6 +9,13 @@ from torch import Tensor, nn
 from minitrain.nn import CausalAttention, Embedding, FeedForward, Linear
 from minitrain.nn.layers import Dims
 
+GELU = "gelu_pytorch_tanh"
+"""What a config.json calls `gelu`."""
+
+
+def gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
 
 class ZeroCenteredRMSNorm(nn.Module):
     """RMSNorm with its weight stored minus one, as in Gemma and Qwen3.5."""
@@ -24,14 +31,18 @@ class ZeroCenteredRMSNorm(nn.Module):
 
 
 class ScaledEmbedding(Embedding):
-    """Times the square root of the width, as in Gemma."""
+    """Times the square root of the width, or of `scaled_as`, as in Gemma."""
 
     vocab_dims: ClassVar[Dims] = {"weight": 0}
+
+    def __init__(self, ids: int, dim: int, scaled_as: int | None = None) -> None:
+        super().__init__(ids, dim)
+        self.scale = (scaled_as or dim) ** 0.5
 
     def forward(self, input: Tensor) -> Tensor:
         vectors = super().forward(input)
         # transformers rounds the factor to the weight's dtype too.
-        return vectors * vectors.new_full((), self.embedding_dim**0.5)
+        return vectors * vectors.new_full((), self.scale)
 
 
 class GatedSharedExpert(FeedForward):

@@ -124,7 +124,7 @@ class ConfiguredLowRank(LowRank):
     def _find_unused(self, model: Decoder, probe: Probe) -> str | None:
         small = model.plain_copy(probe.model.config)
         small.convert(LowRank(self.adapter))
-        kept = [n for n in distinct_blocks(small) if n not in small.extra_blocks]
+        kept = small.passing.with_givers(distinct_blocks(small).keys() - small.extra_blocks.keys())
         for number in {number for number, _ in small.blocks()} - set(kept):
             del small.model.layers[str(number)]
         ids = randomize(small, tokens=4)

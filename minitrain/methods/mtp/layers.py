@@ -34,7 +34,7 @@ class MultiTokenParts(nn.Module):
 def hidden_ahead(model: Any, output: Any, context: Context) -> Iterator[Tensor]:
     """The head's input at each depth. The blocks' routing is added to `output`."""
     batch, shard, documents, x = context.batch, context.shard, context.documents, output.hidden
-    ids = batch["input_ids"]
+    ids, passed = batch["input_ids"], output.passed
     positions = batch.get("positions", torch.arange(ids.shape[1], device=ids.device)[None])
     is_token = batch.get("is_token", torch.ones_like(ids, dtype=torch.bool))
     # Full sequences are shifted, and only then sharded.
@@ -42,7 +42,7 @@ def hidden_ahead(model: Any, output: Any, context: Context) -> Iterator[Tensor]:
         embeddings = model.embed(*(look_ahead(t, depth, documents) for t in (ids, positions)))
         counts = shard.by_tp(shard.by_cp(look_ahead(is_token, depth, documents)))
         context = replace(context, is_token=counts.contiguous())
-        x, report = model.model.layers[number](parts(embeddings, x), context)
+        x, report, passed = model.run_block(int(number), parts(embeddings, x), context, passed)
         if report is not None:
             output.routing[int(number)] = report
         x = parts.norm(x)

@@ -122,7 +122,7 @@ def _in_backward(
         kept -= part.kept
         if stays(part):
             gathered -= _gathered(part, size)
-        others = gathered + model.hidden_bytes(layout.dims, layout.batch.microbatch_size)
+        others = gathered + model.carried_bytes(layout.dims, layout.batch.microbatch_size)
         if index and not stays(parts[index - 1]):
             others += buffer(parts[index - 1])  # the prefetch
         own = _gathered(part, size) + pending + part.peak - part.kept
@@ -142,7 +142,7 @@ def _kept_gathered(
 ) -> tuple[float, list[Moment]]:
     """Gathered weights stay until the last microbatch, in a pipeline or on a single stage."""
     degree, count, size = layout.dims.pp, layout.batch.microbatches, model.dtype.itemsize
-    hidden = model.hidden_bytes(layout.dims, layout.batch.microbatch_size) * (degree > 1)
+    hidden = max(model.message_bytes(layout)) * (degree > 1)
     # A stage's input, and the copy of its output that is sent.
     kept = [sum(part.kept for part in chunk) + 2 * hidden for chunk in chunks]
     activations = max(

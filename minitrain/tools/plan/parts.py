@@ -20,7 +20,12 @@ from minitrain.config import Config
 from minitrain.config.schema import ActivationCheckpointConfig
 from minitrain.guards.memory import optimizer_bytes
 from minitrain.models import Decoder
-from minitrain.models.decoder import Stage, active_parameters, count_parameters
+from minitrain.models.decoder import (
+    Stage,
+    active_parameters,
+    count_parameters,
+    looked_up_parameters,
+)
 from minitrain.models.info import ModelInfo
 from minitrain.nn import MoE
 from minitrain.nn.layers import declared
@@ -129,12 +134,13 @@ class ModelParts:
         """For each layer, the first one like it."""
         for number, block in model.blocks():
             shapes = ((name, p.shape, p.requires_grad) for name, p in block.named_parameters())
-            kind = self._attention_cost(number), *shapes
+            passing = tuple(model.passing.taken(number)), *model.passing.passes[number].values()
+            kind = self._attention_cost(number), passing, *shapes
             self.kinds[number] = first_of.setdefault(kind, number)
         self._weights, self._traces = cache(self._weigh), cache(self._trace)
         self._shards, self._facts = cache(self._shard), cache(self._count_block)
         self._part, self._names = cache(self._build), cache(self._name_parts)
-        self._counts = cache(self._count_names)
+        self._counts, self._passed = cache(self._count_names), cache(self._count_passed)
 
     def of_rank(self, layout: Layout, rank: int) -> list[list[Part]]:
         """For each stage of that pipeline rank, its parts in the order of use."""
@@ -206,6 +212,24 @@ class ModelParts:
         """Of the hidden states between two blocks."""
         tokens = sequences * sequence_width(self.config) // (dims.cp * dims.tp)
         return tokens * self.model.config.hidden_size * self.dtype.itemsize
+
+    def carried_bytes(self, dims: ParallelDims, sequences: int, layer: int | None = None) -> int:
+        """Of those, and of what blocks have passed on, before that layer or where it is most."""
+        passed = self._passed(dims.tp)
+        tokens = sequences * sequence_width(self.config) // (dims.cp * dims.tp)
+        elements = tokens * (max(passed) if layer is None else passed[layer])
+        return self.hidden_bytes(dims, sequences) + elements * self.dtype.itemsize
+
+    def message_bytes(self, layout: Layout) -> list[int]:
+        """What each pipeline stage gets from the one before, which for the first is nothing."""
+        layers, sequences = self.model.config.num_hidden_layers, layout.batch.microbatch_size
+        starts = (min(stage.layers, default=layers) for stage in layout.stages[1:])
+        return [0, *(self.carried_bytes(layout.dims, sequences, start) for start in starts)]
+
+    def _count_passed(self, tp: int) -> list[int]:
+        """The elements before each layer, for each token of a TP rank's hidden states."""
+        edges = map(self.model.passing.entering, range(len(self.kinds) + 1))
+        return [sum(math.prod(x.shape((1, 1, 0), tp)) for x in edge.values()) for edge in edges]
 
     def shared_elements(self, dims: ParallelDims) -> int:
         """Of a rank's shard of the embedding, if both ends of a pipeline train it."""
@@ -285,7 +309,8 @@ class ModelParts:
         dense = count_parameters(block) - sum(p.numel() for p in expert_parameters(block))
         shared_out = active_parameters(block) - dense + self._attention_cost(kind)
         own = sum(math.prod(w.shape) for w in self._weights(tp)[kind] if not w.of_experts)
-        if (heads := self.model.config.kv_heads) % tp:  # it holds all, and computes only its own
+        own -= looked_up_parameters(block)
+        if (heads := self.model.kv_heads_in(kind)) % tp:  # it holds all, and computes only its own
             layers = (
                 x for path, x in block.named_modules() if self.model.spec.is_kv_projection(path)
             )
@@ -321,7 +346,7 @@ class ModelParts:
 
     def _trace(self, tp: int, recompute: Recompute) -> dict[int, Trace]:
         with self._tp_model(tp) as model:
-            return {n: trace_block(model, b, self.config, recompute) for n, b in model.blocks()}
+            return {n: trace_block(model, n, self.config, recompute) for n, _ in model.blocks()}
 
     def _weigh(self, tp: int) -> dict[int | str, list[Weight]]:
         with self._tp_model(tp) as model:

@@ -33,7 +33,7 @@ class Trace:
     """Of one sequence in one block, which neither CP nor EP has sharded. Sizes are in bytes."""
 
     kept: int = 0
-    """What forward leaves for backward, its result included."""
+    """What forward leaves for backward, its results included."""
     alive: np.ndarray = field(default_factory=lambda: np.zeros((1, 3)))
     """[moments, 3]: the activations, the dense gradients and the experts', where they may peak."""
     tp_sent: float = 0
@@ -66,8 +66,9 @@ def expert_parameters(module: nn.Module) -> set[Tensor]:
     return {p for part in module.modules() if isinstance(part, Experts) for p in part.parameters()}
 
 
-def trace_block(model: Decoder, block: nn.Module, config: Config, recompute: Recompute) -> Trace:
-    """`model` is sharded by TP, in a fake world. `block` is of no use afterwards."""
+def trace_block(model: Decoder, number: int, config: Config, recompute: Recompute) -> Trace:
+    """`model` is sharded by TP, in a fake world. The block is of no use afterwards."""
+    block = model.model.layers[str(number)]
     trace, dtype, tp = Trace(), planned_dtype(config), model.sequence_shard.tp
     serials: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
     counter, history, mixers = itertools.count(), list[dict[int, int]](), {}
@@ -100,13 +101,16 @@ def trace_block(model: Decoder, block: nn.Module, config: Config, recompute: Rec
     with shapes_only:
         trained = [parameter for parameter in block.parameters() if parameter.requires_grad]
         x = torch.empty(1, tokens // tp, width, dtype=dtype, requires_grad=True)
+        shapes = (kind.shape(x.shape, tp) for kind in model.passing.taken(number))
+        taken = [x.new_empty(shape, requires_grad=True) for shape in shapes]
         ids = torch.empty(1, tokens, dtype=torch.int64)
         context = model.context(ids, AnyKeys(ids), dtype)
         with torch_private.OperatorHook(after_operator):
-            output, _routing = block(x, context)
+            output, _routing, *passed = block(x, context, *taken)
             trace.kept = sum(storage.nbytes() for storage in serials)
-            _, *grads = torch.autograd.grad(
-                output, [x, *trained], torch.empty_like(output), allow_unused=True
+            results = [output, *(tensor for tensor in passed if tensor.requires_grad)]
+            grads = torch.autograd.grad(
+                results, [*trained, x, *taken], [*map(torch.empty_like, results)], allow_unused=True
             )
 
     of_experts = expert_parameters(block)

@@ -57,7 +57,9 @@ def flows(model: ModelParts, layout: Layout, rank: int, own: dict[Part, int]) ->
     if dims.pp > 1:
         ends = (rank == 0) + (rank == dims.pp - 1)
         messages = count * (2 * len(layout.stages) // dims.pp - ends)
-        size = messages * model.hidden_bytes(dims, layout.batch.microbatch_size)
+        # A stage sends its input's gradient back, and its output on.
+        sizes = model.message_bytes(layout)
+        size = count * (sum(sizes[rank :: dims.pp]) + sum(sizes[rank + 1 :: dims.pp]))
         yield Flow("pp", size + ends * 4 * model.shared_elements(dims), messages)
 
 

@@ -16,13 +16,14 @@ from minitrain.models.info import ModelInfo
 from minitrain.models.init import allocate, initialize
 from minitrain.training.build.model import full_model
 from tests import reference
-from tests.families import FAMILIES, IDS
+from tests.families import FAMILIES, GEMMA4_MOE, IDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 QUICK = ("qwen3_5_moe", "gpt_oss", "deepseek_v3")
+TABLES = FAMILIES | {"gemma4_moe": GEMMA4_MOE}
 EVERY_FAMILY = pytest.mark.parametrize(
-    "family", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in FAMILIES]
+    "family", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in TABLES]
 )
 
 
@@ -73,10 +74,8 @@ def assert_both_exports_give(logits, model, folder, load=reference.load):
 @EVERY_FAMILY
 @torch.no_grad()
 def test_an_adapter_of_pefts_computes_the_same_here_and_back_there(family, tmp_path):
-    stacks = STACKS if family in ("gpt_oss", "qwen3_5_moe") else None
-    net = with_peft(
-        tmp_path, FAMILIES[family], target_modules="all-linear", target_parameters=stacks
-    )
+    stacks = STACKS if family in ("gpt_oss", "qwen3_5_moe", "gemma4_moe") else None
+    net = with_peft(tmp_path, TABLES[family], target_modules="all-linear", target_parameters=stacks)
     model, logits = ours(tmp_path, from_pretrained=str(tmp_path / "adapter")), net(IDS).logits
     assert_close(model(IDS).value, logits, atol=1e-4, rtol=1e-4)
     assert (logits - reference.load(tmp_path / "start")(IDS).logits).abs().max() > 0.1

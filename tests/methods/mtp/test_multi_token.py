@@ -80,8 +80,12 @@ def test_qwens_layer_is_exported_and_read_under_its_own_names(tmp_path):
     assert_same_logits(tmp_path, 1)
 
 
+# Two have tests of their own, and MtpModel cannot build a layer of Gemma 4.
+OTHERS = [name for name in FAMILIES if name not in ("qwen3_5", "deepseek_v3", "gemma4")]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [n for n in FAMILIES if n not in ("qwen3_5", "deepseek_v3")])
+@pytest.mark.parametrize("name", OTHERS)
 def test_transformers_reads_the_layer_of_any_family(name, tmp_path):
     # MtpModel drops the window of a config that has no layer_types.
     exported(tmp_path, FAMILIES[name] | ({"sliding_window": None} if name == "mistral" else {}), 1)

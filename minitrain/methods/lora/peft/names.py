@@ -12,13 +12,20 @@ INSIDE = ".base_layer"
 """PEFT wraps a module once for each adapted weight, and each time moves it to this name."""
 
 
+def loaded_name(hf_name: str) -> str:
+    """PEFT goes by the modules of `transformers`, which renames Mixtral's as it loads them."""
+    return hf_name.replace(".block_sparse_moe.", ".mlp.")
+
+
 def module_name(spec: ModelSpec, target: str) -> str:
-    return (spec.hf_name(target) if target.endswith(".weight") else target).rpartition(".")[0]
+    stored = spec.hf_name(target)  # experts that the files number are loaded as one stack
+    return loaded_name(target if "{}" in stored else stored).rpartition(".")[0]
 
 
 def pattern_name(spec: ModelSpec, target: str) -> str:
     """What `rank_pattern` and `alpha_pattern` are matched against."""
-    return module_name(spec, target) if target.endswith(".weight") else target
+    module, last = module_name(spec, target), target.rpartition(".")[2]
+    return module if last == "weight" else f"{module}.{last}"
 
 
 def output_order(spec: ModelSpec, config: DecoderConfig, target: str, outputs: int) -> Tensor:

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from minitrain.config.schema import ModelConfig
 from minitrain.errors import ConfigError, listed
 from minitrain.hf.load import Pretrained
-from minitrain.hf.stored import EMBEDDING, HEAD, VISION, spellings, unwrapped
+from minitrain.hf.stored import EMBEDDING, HEAD, TOWER, spellings, unwrapped
 from minitrain.methods.lora.adapter import Adapter, factors_of, possible_targets
 from minitrain.methods.lora.peft.config import CONFIG_FILE, KEY, MERGE, WEIGHTS_FILE, PeftConfig
 from minitrain.methods.lora.peft.names import (
     INSIDE,
     PREFIX,
+    loaded_name,
     module_name,
     output_order,
     pattern_name,
@@ -45,7 +46,10 @@ class PeftFolder:
         self.config, self.model = PeftConfig.read(name), model
         self.folder = local_folder(name, [CONFIG_FILE, WEIGHTS_FILE, PICKLED_FILE], KEY)
         self._settings = settings or ModelConfig()
-        self._left = self._without_vision(read_factors(self.folder))
+        stored = self._without_vision(read_factors(self.folder)).items()
+        self._left = {
+            loaded_name(k): x for k, x in stored if not model.spec.hf_unused(model.config, k)
+        }
         self._values: dict[str, Tensor] = {}
         self._folded: list[str] = []
         full = self._take_vocabulary()
@@ -80,7 +84,7 @@ class PeftFolder:
     def _without_vision(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self.model.spec.hf_wrapper_type:
             return stored
-        vision = {key: stored.pop(key) for key in list(stored) if VISION.match(key)}
+        vision = {key: stored.pop(key) for key in list(stored) if TOWER.match(key)}
         # Names such as q_proj match the tower too, whose B stays 0 if it only ever saw text.
         if used := [key for key, x in vision.items() if ".lora_A." not in key and x.any()]:
             logger.warning(
@@ -228,7 +232,10 @@ class PeftFolder:
 
     def _take_stack(self, target: str, experts: Experts) -> tuple[Tensor, Tensor, float] | None:
         """A [E, r, in] and B [E, out, r], from PEFT's [E r, in] and [out, r E]."""
-        path, (count, outputs, inputs) = target.rpartition(".")[0], _sizes(target, experts)
+        path, (count, outputs, inputs) = (
+            module_name(self.model.spec, target),
+            _sizes(target, experts),
+        )
         # With both weights adapted, one is a level further in. Their shapes tell them apart.
         for key in (path + INSIDE, path):
             a, b = (self._left.get(f"{key}.lora_{x}.weight", torch.empty(0)) for x in "AB")
@@ -251,7 +258,10 @@ class PeftFolder:
         found: dict[tuple[int, int], tuple[Tensor, Tensor, float]] = {}
         for expert in range(count):
             for place, half in enumerate(halves):
-                if factors := self._pop_factors(name := f"{path}.{expert}.{half}", inputs, width):
+                stored = self.model.spec.hf_name(f"{path}.{half}")
+                name = stored.format(expert) if "{}" in stored else f"{path}.{expert}.{half}"
+                name = name.removesuffix(".weight")
+                if factors := self._pop_factors(loaded_name(name), inputs, width):
                     a, b = factors
                     found[expert, place] = a, b, self.config.alpha(name, len(a)) / len(a)
         if not found:
@@ -287,7 +297,7 @@ class PeftFolder:
         model, full = self.model, {}
         keys = {key.replace(INSIDE, ""): key for key in self._left}
         for name, tensor in model.tensors().items():
-            if (key := keys.get(model.spec.hf_name(name))) is None:
+            if (key := keys.get(loaded_name(model.spec.hf_name(name)))) is None:
                 continue
             layout = model.spec.hf_layout(name, model.config)
             if self._left[key].shape != (

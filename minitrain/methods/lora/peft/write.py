@@ -12,13 +12,14 @@ from safetensors.torch import save_file
 
 from minitrain.errors import ConfigError
 from minitrain.hf.load import hf_pieces
-from minitrain.hf.stored import EMBEDDING, HEAD
+from minitrain.hf.stored import EMBEDDING, HEAD, TOWERS
 from minitrain.ingest.tokenizer import Tokenizer
 from minitrain.methods.lora.adapter import Adapter, factors_of
 from minitrain.methods.lora.peft.config import CONFIG_FILE, WEIGHTS_FILE
 from minitrain.methods.lora.peft.names import (
     INSIDE,
     PREFIX,
+    loaded_name,
     module_name,
     output_order,
     pattern_name,
@@ -51,7 +52,8 @@ def write_adapter(
         (a, b), path = (ours[name] for name in factors_of(target)), module_name(spec, target)
         if a.ndim == 3:
             a, b = a.flatten(0, 1), b.flatten(1, -2).permute(1, 2, 0).flatten(1)
-        if target.endswith("gate_up_proj") and f"{path}.down_proj" in adapter.targets:
+        ours_path, _, weight = target.rpartition(".")
+        if weight == "gate_up_proj" and f"{ours_path}.down_proj" in adapter.targets:
             path += INSIDE
         b = b[output_order(spec, info.config, target, len(b))]
         stored |= {f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b}
@@ -95,7 +97,7 @@ def _full_tensors(
     stored, saved, biased = {}, set(), set()
     for name, is_trained in adapter.full.items():
         ((key, value),) = hf_pieces(info, name, ours[name])
-        module, _, last = key.rpartition(".")
+        module, _, last = loaded_name(key).rpartition(".")
         stored[f"{module}{INSIDE * wrappers[module]}.{last}"] = value
         if is_trained and last.endswith("bias"):
             biased.add(module)
@@ -135,7 +137,7 @@ def _config_table(adapter: Adapter, info: ModelInfo, is_wrapped: bool) -> dict[s
         "lora_dropout": 0.0,
         # PEFT would take a short name for the experts' too.
         "target_modules": sorted(layers if short & others or info.experts else short),
-        "exclude_modules": r".*\b(visual|vision_tower)\..*" if is_wrapped else None,
+        "exclude_modules": rf".*\b({TOWERS})\..*" if is_wrapped else None,
         "target_parameters": sorted(
             name if name.endswith("_proj") else f"{name}.weight" for name in names.keys() - layers
         )
