@@ -7,6 +7,7 @@ label. Its other tokens keep their positions, and a mask lets them see the one c
     documents    P P P a a | P P P b b | P P P c        positions    0 1 2 3 4 3 4 3
     the model's  P P P a a   b b   c                    last_query   7 7 7 4 4 6 6 7
 
+A microbatch's sequences may then be packed into one, which leaves no padding between them.
 The head's results are put back in the documents' places, so an objective never sees this.
 """
 
@@ -46,29 +47,32 @@ def longest(batch: Batch, by_mask: bool) -> int:
     return max((len(sequence.kept) for sequence in _share(batch, by_mask)), default=0)
 
 
-def shortened(batch: Batch, by_mask: bool, width: Callable[[int], int]) -> tuple[Batch, Tensor]:
+def shortened(
+    batch: Batch, by_mask: bool, width: Callable[[int], int], packs: bool = False
+) -> tuple[Batch, Tensor]:
     """The batch for the model, and the place [B, S] in it of each of this one's tokens.
 
-    Without `by_mask`, only padding is dropped. `width` is given the longest sequence's length.
+    Without `by_mask`, only padding is dropped. With `packs` too, the sequences follow each other
+    in a single one. `width` is given the length of the longest that results.
     """
     sequences, shape = _share(batch, by_mask), batch["input_ids"].shape
-    size = len(sequences), width(max(len(sequence.kept) for sequence in sequences))
-    kept, counts = np.zeros(size, np.int64), np.zeros(size, np.int32)
+    lengths = np.array([len(sequence.kept) for sequence in sequences])
+    starts = lengths.cumsum() - lengths if packs else np.zeros_like(lengths)
+    size = 1 if packs else len(sequences), width(int((starts + lengths).max()))
+    kept, counts = np.full(size, -1), np.zeros(size, np.int32)
     places, last = np.zeros(shape, np.int64), np.tile(np.arange(size[1]), (size[0], 1))
     is_token = batch["is_token"].cpu().numpy()
-    for row, sequence in enumerate(sequences):
-        new, old = len(sequence.kept), len(sequence.places)
-        kept[row, :new], last[row, :new] = sequence.kept, sequence.last_query
-        places[row, :old] = sequence.places
-        np.add.at(counts[row], sequence.places, is_token[row, :old])
-    lengths = torch.tensor([len(sequence.kept) for sequence in sequences])
-    is_padding = torch.arange(size[1]) >= lengths[:, None]
+    for row, (sequence, start) in enumerate(zip(sequences, starts)):
+        span, old = (row % size[0], slice(start, start + lengths[row])), len(sequence.places)
+        kept[span], last[span] = row * shape[1] + sequence.kept, start + sequence.last_query
+        places[row, :old] = start + sequence.places
+        np.add.at(counts[span], sequence.places, is_token[row, :old])
 
-    result = Batch(batch)
+    result, sources = Batch(batch), torch.from_numpy(kept)
     for key, values in batch.items():
         if isinstance(values, Tensor) and values.shape[:2] == shape:
-            result[key] = values[torch.arange(size[0])[:, None], torch.from_numpy(kept)]
-            result[key][is_padding] = NO_LABEL * (key == "labels")
+            result[key] = values.flatten(0, 1)[sources]
+            result[key][sources < 0] = NO_LABEL * (key == "labels")
     if by_mask:  # load balancing counts a token as often as it stood in the sequence
         result |= {"is_token": torch.from_numpy(counts), LAST_QUERY: torch.from_numpy(last)}
     return result, torch.from_numpy(places)

@@ -103,9 +103,9 @@ class Predictions(NamedTuple):
 
     def at(self, places: Tensor, has_label: Tensor) -> "Predictions":
         """For each of `places` [B, S'] that has a label, the results of the token there."""
-        rows = torch.arange(len(places), device=places.device)[:, None]
+        rows = torch.arange(len(self.log_probs), device=places.device)[:, None]  # one, if packed
         extras = {k: x[rows, places].where(has_label[..., None], 0) for k, x in self.extras.items()}
-        log_probs, logsumexp = (x.gather(1, places).where(has_label, 0) for x in self[:2])
+        log_probs, logsumexp = (x[rows, places].where(has_label, 0) for x in self[:2])
         return Predictions(log_probs, logsumexp, extras, self.fused)
 
     def stacked(self) -> Tensor:

@@ -91,12 +91,17 @@ class BatchPlan:
         return [Microbatch(part, padded(part, size), span) for part, span in zip(parts, spans)]
 
     def shared(
-        self, batch: Batch, parts: list[Microbatch], by_mask: bool, width: Callable[[int], int]
+        self,
+        batch: Batch,
+        parts: list[Microbatch],
+        by_mask: bool,
+        width: Callable[[int], int],
+        packs: bool,
     ) -> list[Microbatch]:
         """`parts` of a global batch, each without the padding and the prompts that it repeats."""
         least = sharing.longest(batch, by_mask) if self.has_one_shape else 0
         found = (
-            sharing.shortened(part.padded, by_mask, lambda n: width(max(n, least)))
+            sharing.shortened(part.padded, by_mask, lambda n: width(max(n, least)), packs)
             for part in parts
         )
         return [part._replace(padded=x, places=at) for part, (x, at) in zip(parts, found)]

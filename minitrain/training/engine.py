@@ -164,9 +164,12 @@ class Engine:
             return parts
         # Each width costs a compilation. On a GPU, attention with a mask is always compiled.
         is_compiled = self.passes.compiles or self.mesh.device.type == "cuda"
-        multiple, steps = self.mesh.groups["sequence"].size(), 4 if is_compiled else 16
-        width = partial(padded_width, multiple=multiple, steps=steps)
-        return self.plan.shared(batch, parts, self.shares_prompts, width)
+        # The load-balancing loss is a sum over sequences, so it needs them apart.
+        packs = self.shares_prompts and not (self.info.experts or self.plan.has_one_shape)
+        # A sum of several lengths varies less, so it meets fewer of the widths.
+        steps = (8 if packs and self.plan.microbatch_size > 2 else 4) if is_compiled else 32
+        width = partial(padded_width, multiple=self.mesh.groups["sequence"].size(), steps=steps)
+        return self.plan.shared(batch, parts, self.shares_prompts, width, packs)
 
     def _begin_batch(self, batch: Batch, loss: Loss) -> tuple[Batch, dict[str, float]]:
         """One all-reduce gives the global batch's divisors, and shows that the ranks agree."""

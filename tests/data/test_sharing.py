@@ -42,21 +42,23 @@ def batch_of(rows, width=None):
 WORDS = st.lists(st.integers(1, 2), min_size=1, max_size=5)
 
 
+@pytest.mark.parametrize("packs", [False, True])
 @given(st.lists(st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=5), min_size=1, max_size=3))
 @settings(max_examples=60, derandomize=True, deadline=None)
-def test_each_token_sees_what_it_saw_in_its_own_document(rows):
+def test_each_token_sees_what_it_saw_in_its_own_document(packs, rows):
     batch = batch_of(rows)
-    short, places = shortened(batch, True, lambda length: length + 2)
+    short, places = shortened(batch, True, lambda length: length + 2, packs)
+    assert not packs or int((short["is_token"] == 0).sum()) == 2
     spans = torch.stack([short[LAST_QUERY], short["positions"]])
     visible = masks.visible_to(slice(0, spans.shape[2]), spans, None)
     for row, column in batch["is_token"].nonzero().tolist():
         position, place = int(batch["positions"][row, column]), places[row, column]
-        seen = visible[row, place]
-        assert short["positions"][row, seen].tolist() == list(range(position + 1))
-        assert short["input_ids"][row, seen].equal(
+        seen = visible[own := 0 if packs else row, place]
+        assert short["positions"][own, seen].tolist() == list(range(position + 1))
+        assert short["input_ids"][own, seen].equal(
             batch["input_ids"][row, column - position : column + 1]
         )
-        assert short["labels"][row, place] == batch["labels"][row, column]
+        assert short["labels"][own, place] == batch["labels"][row, column]
     assert short["is_token"].sum() == batch["is_token"].sum()
     assert (short["labels"] >= 0).sum() == (batch["labels"] >= 0).sum()
 

@@ -167,7 +167,7 @@ def test_a_run_from_weights_takes_those_as_its_reference(finished, tmp_path):
     trainer.close()
 
 
-def test_each_microbatch_is_as_wide_as_its_own_pairs(plain, tmp_path):
+def test_a_microbatchs_pairs_are_packed_into_one_sequence(plain, tmp_path):
     pairs = [{"prompt": "AB", "chosen": "C" * n, "rejected": "D" * n} for n in (3, 4, 66, 2, 11)]
     settings = settings_of(plain[0], "narrow") | {
         "validation.enable": False,
@@ -175,10 +175,10 @@ def test_each_microbatch_is_as_wide_as_its_own_pairs(plain, tmp_path):
     }
     trainer = make_trainer(settings | {"training.dataset": write(tmp_path / "p.jsonl", pairs)})
     widths, embedding = [], trainer.model.model.embed_tokens
-    embedding.register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
+    embedding.register_forward_pre_hook(lambda _, given: widths.append([*given[0].shape]))
     trainer.train_step()
     trainer.close()
-    assert widths == [16, 144, 32]  # the global batch has 192
+    assert widths == [[1, 32], [1, 144], [1, 32]]  # unpacked, the second would be [2, 144]
 
 
 def test_a_resume_takes_known_pairs_and_refuses_new_ones(plain, finished, tmp_path):
