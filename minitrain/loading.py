@@ -134,6 +134,8 @@ class SavedModel(TextGenerator):
         for parameter in model.parameters():
             parameter.data = parameter.data.to(self.dtype)
         add_cpu_kernels(model, device)
+        if overlay := overlay_of(model):
+            overlay.pack(model)
         allocate(model, device)
         read({name: tensor.detach() for name, tensor in model.tensors().items()})
         return model.eval()

@@ -14,6 +14,7 @@ from minitrain.ingest.tokenizer import Tokenizer
 from minitrain.models import Decoder
 from minitrain.models.converter import Converter, Read
 from minitrain.models.info import ModelInfo
+from minitrain.parallel import ParallelDims
 from minitrain.runtime import hub
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Overlay(Converter, ABC):
     """On the default learning rate for pretrained weights."""
     modules_key: ClassVar[str]
     """The config key that names the modules to train in full."""
+    packed: Mapping[str, Tensor] = {}
+    """On the meta device, the base's tensors that it holds in a form of its own, such as 4 bits."""
 
     def prepare(self, settings: ModelConfig, start: "ResumePoint | None") -> ModelConfig:
         """Before the model is built. Returns the settings of its base."""
@@ -45,13 +48,20 @@ class Overlay(Converter, ABC):
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         """Fill this rank's shard of those for which it has starting values of its own."""
 
+    def pack(self, model: Decoder, dims: ParallelDims | None = None) -> None:
+        """Give them that form. Its `shard` does so itself."""
+
+    def reading(self, read: Read, stored: Mapping[str, Any]) -> Read:
+        """Fills them in either form, from a `read` that has values or what `stored` declares."""
+        return read
+
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """For the manifest, from which its method makes it again."""
 
     @abstractmethod
-    def changes_since(self, described: dict[str, Any]) -> str:
-        """What to tell a user whose checkpoint has another description."""
+    def changes_since(self, described: dict[str, Any], weights_only: bool) -> str:
+        """What to tell a user whose checkpoint has another description, if that matters."""
 
     @abstractmethod
     def merged(self, reads: Sequence[Read], info: ModelInfo) -> Read:
@@ -66,6 +76,17 @@ class Overlay(Converter, ABC):
 
 def overlay_of(model: Decoder | ModelInfo) -> Overlay | None:
     return next((x for x in model.converters if isinstance(x, Overlay)), None)
+
+
+def packed_tensors(model: Decoder | ModelInfo) -> Mapping[str, Tensor]:
+    return overlay.packed if (overlay := overlay_of(model)) else {}
+
+
+def through_overlay(
+    model: Decoder | ModelInfo, read: Read, stored: Mapping[str, Any] | None = None
+) -> Read:
+    """`read`, for a model whose base may be packed. `stored` is as `Manifest.tensors`."""
+    return overlay.reading(read, stored or {}) if (overlay := overlay_of(model)) else read
 
 
 def is_merged(info: ModelInfo, name: str) -> bool:

@@ -1,12 +1,14 @@
 """Fill the live state from a checkpoint, on any mesh. Every rank must make the same calls."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from minitrain.checkpoint.dcp_io import read_tensors
+from minitrain.checkpoint.overlay import through_overlay
 from minitrain.checkpoint.resume import ResumePoint
 from minitrain.checkpoint.state import ADDED, GROUPS, OPTIMIZER, LiveState, entry, optimizer_keys
 from minitrain.checkpoint.values import unflatten
@@ -25,7 +27,8 @@ def load(start: ResumePoint, state: LiveState, world: World) -> None:
         state.check()
         lacking = set(start.lacking(state.info))
         weights = {k: v for k, v in state.saved_weights().items() if k not in lacking}
-        read_tensors(weights, start.folder)
+        read = partial(read_tensors, folder=start.folder)
+        through_overlay(state.info, read, start.manifest.tensors)(weights)
     if not (start.weights_only or start.manifest.optimizer_assigned):
         load_optimizer(start, state, world)
 

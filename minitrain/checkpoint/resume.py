@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from minitrain.checkpoint.manifest import DamagedCheckpoint, Manifest
-from minitrain.checkpoint.overlay import overlay_of
+from minitrain.checkpoint.overlay import overlay_of, packed_tensors
 from minitrain.checkpoint.state import declare_tensors, kind_of, show
 from minitrain.checkpoint.store import DAMAGE_NOTE, Store, is_checkpoint
 from minitrain.config.schema import CheckpointConfig
@@ -49,9 +49,12 @@ class ResumePoint:
 
     def _weights(self, info: ModelInfo) -> dict[str, Any]:
         stored = {k: v for k, v in self.manifest.tensors.items() if kind_of(k) == "weights"}
-        wanted = declare_tensors(info, None)
-        for name in info.base_names:  # these may be in the base, or in another compute dtype
-            if self.manifest.base or stored.get(name, {}).get("shape") == wanted[name]["shape"]:
+        wanted, packed = declare_tensors(info, None), packed_tensors(info)
+        # These may be in the base, in another compute dtype, or packed for another mesh.
+        for name in info.base_names:
+            found, shape = stored.get(name, {}).get("shape", []), [*info.tensors[name].shape]
+            is_packed = name in packed and found and stored[name]["dtype"] == wanted[name]["dtype"]
+            if self.manifest.base or found == shape or (is_packed and found[:-1] == shape[:-1]):
                 stored[name] = wanted[name]
         return stored
 
@@ -59,9 +62,9 @@ class ResumePoint:
         was, overlay = self.manifest.adapter, overlay_of(info)
         if was == (overlay and overlay.describe()) or (self.weights_only and not was):
             return
-        changes = (
-            overlay.changes_since(was or {}) if overlay else "an adapter, which this run lacks"
-        )
+        changes = "an adapter, which this run lacks"
+        if overlay and not (changes := overlay.changes_since(was or {}, self.weights_only)):
+            return
         raise CheckpointError(
             f"{self.folder} was trained with {changes}.\n"
             f"{advice} `minitrain export` merges an adapter."

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from minitrain.checkpoint.overlay import Base
+from minitrain.checkpoint.overlay import Base, packed_tensors
 from minitrain.checkpoint.values import flatten
 from minitrain.errors import CheckpointError
 from minitrain.models import Decoder
@@ -43,7 +43,8 @@ class Contents(NamedTuple):
 
 def declare_tensors(info: ModelInfo, state_dtype: str | None) -> Declared:
     """The full model's with AdamW, on any mesh. Without a `state_dtype`, the weights alone."""
-    forms = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in info.tensors.items()}
+    held = {**info.tensors, **packed_tensors(info)}
+    forms = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in held.items()}
     for name, parameter in info.parameters.items():
         if state_dtype and parameter.requires_grad:
             forms |= optimizer_keys(name, declare(parameter, state_dtype, AdamW.moments))
@@ -164,8 +165,9 @@ class LiveState:
     @torch.no_grad()
     def check(self) -> None:
         """DCP meets a mismatch with a bare assertion on saving, and a silent cast on loading."""
+        held = {**self.info.tensors, **packed_tensors(self.info)}
         for name, tensor in self.weights().items():
-            expected = self.info.tensors.get(name)
+            expected = held.get(name)
             _require(name, tensor, expected is not None and (expected.dtype, expected.shape))
         for owner in set(owners_of(self.optimizer).values()):
             if isinstance(owner, MomentOptimizer):

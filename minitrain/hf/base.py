@@ -3,12 +3,21 @@
 import logging
 from collections.abc import Mapping
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from minitrain.checkpoint.dcp_io import read_tensors
-from minitrain.checkpoint.overlay import Base, as_trained, describe_base, require_base
+from minitrain.checkpoint.overlay import (
+    Base,
+    Overlay,
+    as_trained,
+    describe_base,
+    packed_tensors,
+    require_base,
+    through_overlay,
+)
 from minitrain.checkpoint.reader import Reader
 from minitrain.errors import CheckpointError, ConfigError
 from minitrain.hf.load import Pretrained
@@ -23,7 +32,7 @@ def read_checkpoint(reader: Reader, model: Decoder) -> Read:
     """`model` is from `reader.meta_model`, and not yet sharded."""
     folder, saved = reader.folder, reader.manifest.tensors
     if not (stored := reader.manifest.base):
-        return partial(read_tensors, folder=folder)
+        return through_overlay(model, partial(read_tensors, folder=folder), saved)
     name = reader.moved_base or as_trained(stored)
     try:
         base = Pretrained(name, model, [*saved])
@@ -45,11 +54,14 @@ def over_base(read: Read, info: ModelInfo, base: Base) -> Read:
     """`read` gives a run's weights, with the base rounded for compute. This gives the base as its
     files have it, wherever they still hold what the run rounded."""
     rounded = {name for name in info.base_names if info.tensors[name].dtype != torch.float32}
-    if not rounded:
+    if not (rounded := rounded - packed_tensors(info).keys()):
         return read
     try:
         held = info.tensors.keys() - info.base_names
-        files = Pretrained(as_trained(base), Decoder(info.spec, info.config), [*held])
+        plain = Decoder(info.spec, info.config)
+        for converter in takewhile(lambda x: not isinstance(x, Overlay), info.converters):
+            plain.convert(converter)  # the base may have the layers that one adds
+        files = Pretrained(as_trained(base), plain, [*held])
     except ConfigError as error:
         logger.warning("The export has the base as it was rounded for compute, because %s", error)
         return read

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from minitrain.checkpoint.average import read_mean
 from minitrain.checkpoint.dcp_io import explained, pieces_of, read_tensors, write_pieces
-from minitrain.checkpoint.overlay import as_trained, is_merged, overlay_of
-from minitrain.checkpoint.state import LiveState
+from minitrain.checkpoint.overlay import as_trained, is_merged, overlay_of, through_overlay
+from minitrain.checkpoint.state import LiveState, declare_tensors
 from minitrain.errors import CheckpointError
 from minitrain.hf import extra_layers
 from minitrain.hf.base import over_base
@@ -164,6 +164,7 @@ class Export:
             _stored(state.weights(), folder, channel) as read,
             _writing(out, channel),
         ):
+            read = through_overlay(self.info, read, declare_tensors(self.info, None))
             read = over_base(read, self.info, state.base) if state.base else read
             self.write_weights([read], folder, world.rank, world.size)
             if world.rank == 0:

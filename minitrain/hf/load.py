@@ -11,6 +11,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from minitrain.checkpoint.overlay import through_overlay
 from minitrain.errors import ConfigError, listed
 from minitrain.hf import extra_layers
 from minitrain.hf.quantized import dequantized
@@ -104,9 +105,12 @@ class Pretrained:
     def load_into(self, model: Decoder) -> None:
         self.read({name: t for name, t in model.tensors().items() if name not in self.lacking})
 
-    @torch.no_grad()
     def read(self, tensors: Mapping[str, Tensor]) -> None:
         """Read this rank's part of each tensor, and nothing else."""
+        through_overlay(self._model, self._read_values)(tensors)
+
+    @torch.no_grad()
+    def _read_values(self, tensors: Mapping[str, Tensor]) -> None:
         model = self._model
         for name, tensor in tensors.items():
             part, layout = shard_extent(tensor).slices, model.spec.hf_layout(name, model.config)

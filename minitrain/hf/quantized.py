@@ -1,5 +1,7 @@
-"""Dequantise block-scaled FP8 (DeepSeek-V3) and MXFP4 (gpt-oss) weights, a slice at a time."""
+"""Dequantise block-scaled FP8 (DeepSeek-V3), MXFP4 (gpt-oss) and bitsandbytes' 4-bit weights, a
+slice at a time."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -13,6 +15,7 @@ from minitrain.runtime.config_json import check_scheme, unsupported_scheme
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # what the three low bits of an FP4 value mean
 _MX_BLOCK = 32
+_TABLES = "absmax", "quant_map"
 
 
 def dequantized(stored: Mapping[str, Any], config: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -30,6 +33,11 @@ def dequantized(stored: Mapping[str, Any], config: Mapping[str, Any] | None) -> 
             if weight.get_dtype() == "F8_E4M3":
                 scales = _take(handles, f"{name}_scale_inv", name)
                 handles[name] = BlockFP8(name, weight, scales, (height, width))
+    elif config["quant_method"] == "bitsandbytes":
+        for name in stored:
+            plain, is_state, _ = name.partition(".quant_state.bitsandbytes__")
+            if is_state:
+                handles[plain] = Bits4(plain, handles.pop(name), handles)
     else:
         for name in stored:
             if name.endswith("_blocks"):
@@ -117,3 +125,48 @@ class MXFP4(_Reader):
         values = torch.tensor([*_E2M1, *(-x for x in _E2M1)], dtype=torch.float32)[codes.int()]
         values *= self.scales[stored].view(torch.float8_e8m0fnu).float()[..., None]
         return values.flatten(-2).narrow(-1, skipped, inputs.stop - inputs.start).mT
+
+
+class Bits4(_Reader):
+    """bitsandbytes' NF4 or FP4: the flattened tensor has two codes in each byte, and a scale for
+    each block. With double quantisation, those scales are codes of 8 bits in blocks of their own.
+    """
+
+    def __init__(self, name: str, state: Any, handles: dict[str, Any]) -> None:
+        """Takes its tensors out of `handles`."""
+        self.packed = _take(handles, name, name)
+        self.scales, self.levels = (_take(handles, f"{name}.{x}", name) for x in _TABLES)
+        self.nested: list[Any] = []
+        try:
+            table = json.loads(bytes(state[:].tolist()))
+            self.shape, self.block = [int(n) for n in table["shape"]], int(table["blocksize"])
+            blocks = math.ceil(math.prod(self.shape) / self.block)
+            if "nested_blocksize" in table:
+                self.nested = [_take(handles, f"{name}.nested_{x}", name) for x in _TABLES]
+                self.outer, self.offset = int(table["nested_blocksize"]), table["nested_offset"] + 0
+                outer_blocks = math.ceil(blocks / self.outer)
+        except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
+            raise ConfigError(f"The quant_state of {name} is damaged: {error!r}") from None
+        _require(f"The scales of {name}", self.scales, ("U8" if self.nested else "F32",), [blocks])
+        _require(f"The levels of {name}", self.levels, ("F32",), [16])
+        if self.nested:
+            _require(f"The nested scales of {name}", self.nested[0], ("F32",), [outer_blocks])
+            _require(f"The nested levels of {name}", self.nested[1], ("F32",), [256])
+        stored = math.prod(self.packed.get_shape()) * self.packed[:0].itemsize
+        if self.block < 1 or not 0 <= 2 * stored - math.prod(self.shape) < 8:
+            raise ConfigError(f"{name} has {stored:,} bytes, which are no {self.shape} in 4 bits.")
+
+    def _read(self, *box: slice) -> Tensor:
+        first, *others = box
+        start, stop = (n * math.prod(self.shape[1:]) for n in (first.start, first.stop))
+        blocks = torch.arange(start // self.block, math.ceil(stop / self.block))
+        scales = self.scales[:][blocks]
+        if self.nested:
+            outer_scales, levels = (x[:] for x in self.nested)
+            scales = levels[scales.int()] * outer_scales[blocks // self.outer] + self.offset
+        # They may be stored as another dtype, for FSDP.
+        packed = self.packed[:].flatten().view(torch.uint8)[start // 2 : math.ceil(stop / 2)]
+        codes = torch.stack([packed >> 4, packed & 15], dim=-1).flatten()[start % 2 :]
+        scales = scales.repeat_interleave(self.block)[start % self.block :]
+        values = self.levels[:][codes[: stop - start].int()] * scales[: stop - start]
+        return values.view(-1, *self.shape[1:])[(slice(None), *others)]

@@ -144,6 +144,14 @@ class Source:
                 shutil.copyfile(folder / file, out / file)
 
 
+def stored_names(name: str) -> Collection[str] | None:
+    """Of a pretrained model's tensors, as the text model has them. None if it has no weights."""
+    try:
+        return unwrapped(_places(name, hub.local_folder(name, [INDEX_FILE], hub.KEY))).keys()
+    except (OSError, SafetensorError):
+        return None
+
+
 def _places(name: str, folder: Path) -> dict[str, str]:
     """The file of each stored tensor."""
     if (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists():

@@ -3,8 +3,11 @@
 Each is a safetensors slice handle or stands in for one, so nothing is read before it is indexed.
 """
 
+import os
 import re
+import weakref
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ from minitrain.runtime.hub import KEY
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_MOST_RESIDENT = 2**26  # bytes
 
 TOWERS = "visual|vision_tower|multi_modal_projector|embed_vision|audio_tower|embed_audio"
 TOWER = re.compile(rf"(model\.)?({TOWERS})(?=\.)")
@@ -36,15 +40,50 @@ def open_tensors(folder: Path, name: str) -> dict[str, Any]:
         files = _indexed_files(folder / INDEX_FILE)
     else:
         raise ConfigError(f'{KEY} = "{name}" holds neither {SINGLE_FILE} nor {INDEX_FILE}.')
-    stored: dict[str, Any] = {}
+    stored, mapped = dict[str, Any](), _MappedFiles()
     for file in files:
         try:
-            handle = safe_open(folder / file, framework="pt")
+            handle = mapped.handle(descriptor := mapped.open(folder / file))
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"{folder / file} cannot be read: {error}") from error
         names = handle.keys()
-        stored |= {name: handle.get_slice(name) for name in names}
+        stored |= {name: _Mapped(mapped, descriptor, name) for name in names}
     return stored
+
+
+class _MappedFiles:
+    """What has been read from a mapped file stays resident, which would be a second copy of the
+    model. So the files are mapped anew now and then: by descriptor, since one may be replaced."""
+
+    def __init__(self) -> None:
+        self._handles: dict[int, Any] = {}
+        self._resident = 0
+
+    def open(self, path: Path) -> int:
+        weakref.finalize(self, os.close, descriptor := os.open(path, os.O_RDONLY))
+        return descriptor
+
+    def handle(self, descriptor: int) -> Any:
+        if descriptor not in self._handles:
+            self._handles[descriptor] = safe_open(f"/dev/fd/{descriptor}", framework="pt")
+        return self._handles[descriptor]
+
+    def read(self, descriptor: int, name: str, index: Any) -> Tensor:
+        values = self.handle(descriptor).get_slice(name)[index]
+        self._resident += values.nbytes
+        if self._resident > _MOST_RESIDENT:
+            self._handles, self._resident = {}, 0
+        return values
+
+
+class _Mapped:
+    def __init__(self, files: _MappedFiles, descriptor: int, name: str) -> None:
+        stored = files.handle(descriptor).get_slice(name)
+        self._read = partial(files.read, descriptor, name)
+        self.get_shape, self.get_dtype = stored.get_shape().copy, partial(str, stored.get_dtype())
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._read(index)
 
 
 def _indexed_files(index: Path) -> list[str]:

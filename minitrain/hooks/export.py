@@ -9,7 +9,7 @@ from minitrain.checkpoint import inputs
 from minitrain.checkpoint.overlay import Overlay, overlay_of
 from minitrain.checkpoint.store import require_room
 from minitrain.config import Config
-from minitrain.errors import listed
+from minitrain.errors import ConfigError, listed
 from minitrain.hf.export import Export
 from minitrain.hooks.saving import check_weights
 from minitrain.models.info import ModelInfo
@@ -43,6 +43,8 @@ class Exporting(Hook):
         info, folder = trainer.info, trainer.folder.path
         if overlay_of(info):  # which names its base
             inputs.refuse_own_export(dataclasses.asdict(trainer.config), folder)
+        elif overlay_only:
+            raise ConfigError("export(merged=False) writes an adapter, and this run has none.")
         check_weights(trainer)
         state, origin = trainer.checkpoints.state, (trainer.folder.run_id, trainer.progress.step)
         with trainer.world.watch.phase("export"):

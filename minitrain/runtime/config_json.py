@@ -44,8 +44,10 @@ def check_scheme(config: Any) -> None:
     if config is None:
         return
     method = config.get("quant_method") if isinstance(config, Mapping) else None
-    if method not in ("fp8", "mxfp4"):
+    if method not in ("fp8", "mxfp4", "bitsandbytes"):
         raise unsupported_scheme(f"quant_method = {method!r}")
+    if method == "bitsandbytes" and not config.get("load_in_4bit"):
+        raise unsupported_scheme('"bitsandbytes" in 8 bits')
     if method == "fp8":
         block = config.get("weight_block_size")
         sizes = block if isinstance(block, list | tuple) else []
@@ -56,5 +58,5 @@ def check_scheme(config: Any) -> None:
 def unsupported_scheme(scheme: str) -> ConfigError:
     return ConfigError(
         f"quantization_config has {scheme}, which is not implemented; only block-scaled "
-        '"fp8" and "mxfp4" are. Start from the model\'s unquantised weights.'
+        '"fp8", "mxfp4" and "bitsandbytes" in 4 bits are. Start from the unquantised weights.'
     )

@@ -1,21 +1,27 @@
 """Which weights of a model have LoRA factors, and which are trained in full beside them."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from minitrain import rng
+from minitrain.checkpoint.overlay import Overlay
+from minitrain.config.schema import ModelConfig
 from minitrain.errors import ConfigError, listed
+from minitrain.hf.stored import EMBEDDING, HEAD
 from minitrain.methods.lora.layers import HALVES
 from minitrain.methods.lora.plugin import LoRA
 from minitrain.models.converter import Read
 from minitrain.models.spec import ModelSpec
 from minitrain.nn import Experts, Router
+
+logger = logging.getLogger(__name__)
 
 ALL_LINEAR = "all-linear"
 
@@ -26,6 +32,41 @@ class Adapter:
     """The rank and alpha for each adapted weight. Experts' gate and up are one `gate_up_proj`."""
     full: dict[str, bool]
     """The tensors that the adapter holds in full, and whether each is trained."""
+    dropout: float = 0.0
+    quantize: str | None = None
+    """The format of the base that it was trained on."""
+
+    @classmethod
+    def of(cls, described: Mapping[str, Any]) -> "Adapter":
+        dropout, quantize = described.get("dropout", 0.0), described.get("quantize")
+        return cls(described.get("targets", {}), described.get("whole", {}), dropout, quantize)
+
+    def describe(self) -> dict[str, Any]:
+        """As manifests have it, which leave out an option that is off."""
+        options = {"dropout": self.dropout, "quantize": self.quantize}
+        return {"targets": self.targets, "whole": self.full} | {
+            key: value for key, value in options.items() if value
+        }
+
+    @property
+    def names(self) -> set[str]:
+        """Of its tensors."""
+        return {*self.full, *(name for target in self.targets for name in factors_of(target))}
+
+    def split(self, parts: Iterable[str]) -> tuple["Adapter", "Adapter"]:
+        """What lies outside those parts of the model, and what lies within."""
+        prefixes = tuple(f"{part}." for part in parts)
+
+        def side(within: bool) -> Adapter:
+            targets = {k: x for k, x in self.targets.items() if k.startswith(prefixes) == within}
+            full = {k: x for k, x in self.full.items() if k.startswith(prefixes) == within}
+            return replace(self, targets=targets, full=full)
+
+        return side(False), side(True)
+
+    @property
+    def adapts_vocabulary(self) -> bool:
+        return EMBEDDING in self.targets or HEAD in self.targets
 
     def merging(self, read: Read, forms: Mapping[str, Tensor]) -> Read:
         """Reads W + scale B A in place of each full W. `forms` gives the factors' shapes."""
@@ -79,6 +120,25 @@ def factors_of(target: str) -> tuple[str, str]:
     return f"{prefix}lora_A", f"{prefix}lora_B"
 
 
+def override(model: Any, settings: ModelConfig, key: str, value: Any, cause: str) -> None:
+    """Build `model`, which `settings` gave, anew with what the adapter needs of its config."""
+    if (now := getattr(model.config, key)) == value:
+        return
+    if key in settings.overrides:
+        raise ConfigError(
+            f"The embedding and the head in {cause} need {key} = {str(value).lower()}, "
+            f"but model.overrides.{key} is {str(now).lower()}. Remove that key."
+        )
+    logger.info("%s sets %s = %s.", cause, key, str(value).lower())
+    model.build(replace(model.config, **{key: value}))
+
+
+def extra_parts(model: Any) -> set[str]:
+    """Those that another method has added to a model, or its info. PEFT's model lacks them."""
+    adders = ((x.part, model.converters[x.converter]) for x in model.added.values())
+    return {part for part, adder in adders if not (adder.plugin or isinstance(adder, Overlay))}
+
+
 def possible_targets(model: Any) -> dict[str, nn.Module]:
     """Each weight in a block that can be adapted, with its module."""
     found: dict[str, nn.Module] = {}
@@ -92,15 +152,32 @@ def possible_targets(model: Any) -> dict[str, nn.Module]:
     return found
 
 
-def from_settings(settings: LoRA, model: Any) -> Adapter:
-    """`model` is unsharded, and has no adapter yet."""
-    spec, possible = model.spec, possible_targets(model)
+def vocabulary_targets(settings: LoRA, model: Any, by_regex: bool = True) -> dict[str, nn.Module]:
+    """The embedding and the head, where the settings name them."""
+    wanted = settings.targets if by_regex else [x for x in settings.targets if _is_plain(x)]
+    ends = {EMBEDDING: model.model.embed_tokens, HEAD: model.lm_head}
+    return {
+        target: module
+        for target, module in ends.items()
+        if isinstance(module, nn.Embedding | nn.Linear)
+        and _naming(wanted, _names(model.spec, target))
+    }
+
+
+def _is_plain(word: str) -> bool:
+    return word.replace(".", "").isidentifier()
+
+
+def from_settings(settings: LoRA, model: Any, by_regex: bool = True) -> Adapter:
+    """`model` is unsharded, and has no adapter yet. `by_regex` is as for `vocabulary_targets`."""
+    spec = model.spec
+    possible = possible_targets(model) | vocabulary_targets(settings, model, by_regex)
     rank, alpha = settings.rank, 8.0 if settings.alpha is None else settings.alpha
     full = _full_tensors(settings.modules_to_save, model)
     wanted, used, targets = settings.targets or (ALL_LINEAR,), set[str](), {}
     for target, module in possible.items():
         hits = _naming(wanted, _names(spec, target))
-        if ALL_LINEAR in wanted and not isinstance(module, Router):
+        if ALL_LINEAR in wanted and not (isinstance(module, Router) or target in (EMBEDDING, HEAD)):
             hits.add(ALL_LINEAR)
         factor = 1
         if target.endswith(".gate_up_proj") and not hits:
@@ -115,10 +192,10 @@ def from_settings(settings: LoRA, model: Any) -> Adapter:
         if hits and target not in full:
             targets[target] = [factor * rank, factor * alpha]
     if unused := [name for name in wanted if name not in used]:
-        known = sorted({_names(spec, target)[-1].split(".")[-1] for target in possible})
+        known = {_names(spec, target)[-1].split(".")[-1] for target in (*possible, EMBEDDING, HEAD)}
         raise ConfigError(
             f'"{unused[0]}" in lora.targets matches no layer that can be adapted. Use all-linear, '
-            f"or {listed(known, 'or', 20)}. The embedding and the head go in lora.modules_to_save."
+            f"or {listed(sorted(known), 'or', 24)}."
         )
     return Adapter(targets, dict.fromkeys(full, True))
 

@@ -1,16 +1,18 @@
-"""x W^T + low B^T in 16 bits, rounded once.
+"""x W^T + low B^T in 16 bits, rounded once, and the same for a W in NF4.
 
 A young adapter's term is below the last digit of x W^T, so added to the rounded product it is lost.
 Here it joins the matmul's float32 sum. This is a custom op because torch.compile may split an
 `addmm` into a rounded matmul and an add (on a GPU, before pytorch#176848).
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minitrain.methods.lora.nf4 import dequantize
 from minitrain.nn import gpu
 from minitrain.nn.grouped import grouped_matmul, grouped_outer, keep_inputs, looped_matmul
 
@@ -36,18 +38,56 @@ def _(x: Tensor, weight: Tensor, low: Tensor, b: Tensor, ends: Tensor | None = N
     return x.new_empty(x.shape[0], weight.shape[-2])
 
 
+def times(rows: Tensor, matrix: Tensor, ends: Tensor | None) -> Tensor:
+    return rows @ matrix if ends is None else grouped_matmul(rows, matrix, ends)
+
+
+def outer(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
+    return left.T @ right if ends is None else grouped_outer(left, right, ends)
+
+
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, low, b, ends = ctx.saved_tensors
-
-    def for_input(matrix: Tensor) -> Tensor:
-        return grad @ matrix if ends is None else grouped_matmul(grad, matrix, ends)
-
-    def for_matrix(rows: Tensor) -> Tensor:
-        return grad.T @ rows if ends is None else grouped_outer(grad, rows, ends)
-
-    ways = (for_input, weight), (for_matrix, x), (for_input, b), (for_matrix, low)
-    grads = (way(other) if need else None for (way, other), need in zip(ways, ctx.needs_input_grad))
-    return *grads, None
+    ways = (times, weight), (outer, x), (times, b), (outer, low)
+    needs = ctx.needs_input_grad
+    return *(way(grad, y, ends) if need else None for (way, y), need in zip(ways, needs)), None
 
 
 adapted_linear.register_autograd(_backward, setup_context=keep_inputs)
+
+
+def quantized_linear(
+    x: Tensor,
+    packed: Tensor,
+    low: Tensor | None = None,
+    b: Tensor | None = None,
+    ends: Tensor | None = None,
+    linear_fn: Callable[..., Tensor] = F.linear,
+) -> Tensor:
+    """As `adapted_linear`, with or without the adapter's term."""
+    return _Quantized.apply(x, packed, low, b, ends, linear_fn)
+
+
+class _Quantized(torch.autograd.Function):
+    """Keeps only the packed weight, which backward dequantises again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, packed: Tensor, low: Any, b: Any, ends: Any, linear_fn: Callable
+    ) -> Tensor:
+        ctx.save_for_backward(packed, low, b, ends)
+        ctx.width, ctx.linear_fn = x.shape[1], linear_fn
+        weight = dequantize(packed, x.shape[1], x, ends)
+        if low is not None:
+            return adapted_linear(x, weight, low, b, ends)
+        return linear_fn(x, weight) if ends is None else grouped_matmul(x, weight.mT, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (packed, low, b, ends), grad_x = ctx.saved_tensors, None
+        if ctx.needs_input_grad[0]:
+            weight = dequantize(packed, ctx.width, grad, ends)
+            grad_x = ctx.linear_fn(grad, weight.T) if ends is None else times(grad, weight, ends)
+        if low is None:
+            return grad_x, None, None, None, None, None
+        return grad_x, None, times(grad, b, ends), outer(grad, low, ends), None, None

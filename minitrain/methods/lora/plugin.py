@@ -1,17 +1,19 @@
 """The `[lora]` table."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from minitrain.config.conditions import When, beside, key
 from minitrain.config.methods import Method
-from minitrain.config.schema import Config, Place, Positive
+from minitrain.config.schema import BelowOne, Config, Place, Positive
 from minitrain.config.values import Bound
-from minitrain.errors import ConfigError
 
 ADAPTING = (
     When("beside lora.from_pretrained, which sets it", lambda c: not c.lora.from_pretrained),
     beside("lora.rank"),
+)
+IS_ON = When(
+    "without lora.rank or lora.from_pretrained", lambda c: c.lora.rank or c.lora.from_pretrained
 )
 
 
@@ -24,25 +26,25 @@ class LoRA:
     alpha: Positive | None = key(None, *ADAPTING)
     """PEFT's `lora_alpha`: an adapter's output is scaled by alpha / rank. Unset: 8."""
     targets: tuple[str, ...] = key((), *ADAPTING)
-    """PEFT's `target_modules`, such as `q_proj`. Empty: `all-linear`, routed experts included."""
+    """PEFT's `target_modules`, such as `q_proj` or `lm_head`. Empty: `all-linear`, routed experts
+    included."""
     modules_to_save: tuple[str, ...] = key((), *ADAPTING)
     """Modules to train in full beside the adapters, such as `embed_tokens` for new tokens."""
     from_pretrained: Place | None = None
     """A PEFT adapter's folder or hub id, which gives all of the above and the starting weights."""
     revision: Place | None = key(None, beside("lora.from_pretrained"))
     """The commit, tag or branch of `from_pretrained` on the hub. Unset: `main`."""
-
-
-def check(config: Config) -> None:
-    is_on = config.lora.rank or config.lora.from_pretrained
-    if is_on and getattr(config.objective, "mtp_weight", 0):
-        raise ConfigError("An adapter has no place for objective.mtp_weight's layers. Set it to 0.")
+    dropout: BelowOne | None = key(None, IS_ON)
+    """PEFT's `lora_dropout`, on each adapter's input. Unset: that of `from_pretrained`, or 0."""
+    quantize: Literal["nf4", "off"] | None = key(None, IS_ON)
+    """`nf4` holds the blocks' frozen matrices in 4 bits, experts included (QLoRA). Unset: as the
+    starting adapter was trained, or off."""
 
 
 def seams(config: Config) -> list[object]:
     if not (config.lora.rank or config.lora.from_pretrained):
         return []
-    from minitrain.methods.lora.converter import ConfiguredLowRank
+    from minitrain.methods.lora.configured import ConfiguredLowRank
 
     return [ConfiguredLowRank(config.lora)]
 
@@ -53,7 +55,7 @@ def restore(manifest: Any) -> list[object]:
     from minitrain.methods.lora.adapter import Adapter
     from minitrain.methods.lora.converter import LowRank
 
-    return [LowRank(Adapter(stored["targets"], stored["whole"]))]
+    return [LowRank(Adapter.of(stored))]
 
 
-METHOD = Method(keys={"lora": LoRA}, seams=seams, restore=restore, check=check)
+METHOD = Method(keys={"lora": LoRA}, seams=seams, restore=restore)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from minitrain.checkpoint.overlay import packed_tensors
 from minitrain.checkpoint.state import count_bytes, declare_tensors
 from minitrain.config import Config, load_config, with_settings
 from minitrain.config.load import settings_in
@@ -98,7 +99,8 @@ def main(arguments: list[str]) -> None:
     if config.validation.prompts and (
         world_size > layout.dims.replicate or parts.dtype.itemsize < 4
     ):
-        copy = in_bytes(info.n_parameters * parts.dtype.itemsize)
+        held = {**info.parameters, **packed_tensors(info)}.values()
+        copy = in_bytes(sum(x.numel() * min(x.itemsize, parts.dtype.itemsize) for x in held))
         print(f"\nBetween steps, validation.prompts needs a full copy of {copy} on each rank.")
     if room := hardware.memory if hardware else options.device_memory:
         _show_fit(parts, layout, memory.total, room)

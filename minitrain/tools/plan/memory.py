@@ -178,7 +178,7 @@ def _in_flight(degree: int, chunks: int, rank: int, microbatches: int) -> set[tu
 
 
 def _gathered(part: Part, itemsize: int) -> int:
-    return itemsize * sum(unit.elements for unit in part.units)
+    return itemsize * sum(unit.gathered for unit in part.units)
 
 
 def _summed(model: ModelParts, layout: Layout, part: Part) -> int:

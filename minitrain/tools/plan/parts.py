@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from minitrain.checkpoint.overlay import overlay_of
 from minitrain.config import Config
 from minitrain.config.schema import ActivationCheckpointConfig
 from minitrain.guards.memory import optimizer_bytes
@@ -81,6 +82,9 @@ class Weight(NamedTuple):
     trained: bool
     shard_dims: dict[str, int]
     of_experts: bool
+    is_base: bool
+    values: int
+    """The numbers that it stands for, even if it is packed."""
 
 
 class Unit(NamedTuple):
@@ -89,6 +93,9 @@ class Unit(NamedTuple):
     axis: str
     ranks: int
     elements: int
+    """Of the compute dtype. Packed weights count by their bytes."""
+    gathered: int
+    """Those that need memory of their own while it is gathered."""
     trained: int
     copied: int
     """Those trained ones that every TP rank holds."""
@@ -308,7 +315,7 @@ class ModelParts:
         top_k = sum(moe.gate.top_k for moe in block.modules() if isinstance(moe, MoE))
         dense = count_parameters(block) - sum(p.numel() for p in expert_parameters(block))
         shared_out = active_parameters(block) - dense + self._attention_cost(kind)
-        own = sum(math.prod(w.shape) for w in self._weights(tp)[kind] if not w.of_experts)
+        own = sum(w.values for w in self._weights(tp)[kind] if not w.of_experts)
         own -= looked_up_parameters(block)
         if (heads := self.model.kv_heads_in(kind)) % tp:  # it holds all, and computes only its own
             layers = (
@@ -332,7 +339,9 @@ class ModelParts:
         for weight in self._weights(dims.tp)[name]:
             is_apart = weight.of_experts and fsdp.experts_have_own_mesh(dims)
             by_axis.setdefault("efsdp" if is_apart else "fsdp", []).append(weight)
-        return tuple(_unit(axis, weights, dims) for axis, weights in by_axis.items())
+        return tuple(
+            _unit(axis, weights, dims, self.dtype.itemsize) for axis, weights in by_axis.items()
+        )
 
     @contextmanager
     def _tp_model(self, tp: int) -> Iterator[Decoder]:
@@ -342,6 +351,8 @@ class ModelParts:
             if tp > 1:
                 apply_tensor_parallel(model, mesh)
                 apply_context_parallel(model, mesh)
+            if overlay := overlay_of(model):
+                overlay.pack(model, mesh.dims)
             yield model
 
     def _trace(self, tp: int, recompute: Recompute) -> dict[int, Trace]:
@@ -359,10 +370,11 @@ class ModelParts:
                 ),
                 **dict(model.blocks()),  # type: ignore[dict-item]
             }
-            return {name: _weights(module) for name, module in modules.items()}
+            names = {parameter: name for name, parameter in model.named_parameters()}
+            return {name: _weights(module, names, self.info) for name, module in modules.items()}
 
 
-def _weights(module: nn.Module) -> list[Weight]:
+def _weights(module: nn.Module, names: Mapping[Any, str], info: ModelInfo) -> list[Weight]:
     by_experts: dict[nn.Parameter, dict[str, int]] = {}
     for moe in (part for part in module.modules() if isinstance(part, MoE)):
         widths = declared(moe.experts, "etp_dims") or {}
@@ -377,13 +389,15 @@ def _weights(module: nn.Module) -> list[Weight]:
             p.requires_grad,
             by_experts.get(p, sharded_dims(p)),
             p in by_experts,
+            names[p] in info.base_names,
+            local(p.detach()).numel() * info.parameters[names[p]].numel() // max(p.numel(), 1),
         )
         for p in module.parameters()
     ]
 
 
-def _unit(axis: str, weights: list[Weight], dims: ParallelDims) -> Unit:
-    ranks, elements, trained, copied, stored = getattr(dims, axis), 0, 0, 0, 0
+def _unit(axis: str, weights: list[Weight], dims: ParallelDims, itemsize: int) -> Unit:
+    ranks, elements, in_place, trained, copied, stored = getattr(dims, axis), 0, 0, 0, 0, 0
     for weight in weights:
         shape = list(weight.shape)
         for sharded_by, dim in weight.shard_dims.items() if weight.of_experts else ():
@@ -391,10 +405,10 @@ def _unit(axis: str, weights: list[Weight], dims: ParallelDims) -> Unit:
         if not (len(shape) == 3 and shape[1] % ranks == 0):  # else FSDP2 can shard there
             shape[0] += -shape[0] % ranks
         size = math.prod(shape)
-        elements += size
+        elements += (own := size * min(weight.itemsize, itemsize) // itemsize)
+        in_place += own * (weight.is_base and ranks == 1)
         trained += size * weight.trained
         copied += size * (weight.trained and not weight.of_experts and not weight.shard_dims)
         stored += size // ranks * weight.itemsize
-    return Unit(
-        axis, ranks, elements, trained, copied, stored, dims.ep * dims.etp if axis == "efsdp" else 1
-    )
+    senders = dims.ep * dims.etp if axis == "efsdp" else 1
+    return Unit(axis, ranks, elements, elements - in_place, trained, copied, stored, senders)

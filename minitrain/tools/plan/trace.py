@@ -142,7 +142,8 @@ def _give_fake_tensors(block: nn.Module, mode: AbstractContextManager, dtype: to
         shape = local(tensor.detach()).shape
         with mode:
             if isinstance(tensor, nn.Parameter):
-                return nn.Parameter(torch.empty(shape, dtype=dtype), tensor.requires_grad)
+                own = dtype if tensor.is_floating_point() else tensor.dtype
+                return nn.Parameter(torch.empty(shape, dtype=own), tensor.requires_grad)
             return torch.empty(shape, dtype=tensor.dtype)
 
     for module in block.modules():

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from minitrain import rng
 from minitrain.checkpoint.overlay import overlay_of
 from minitrain.errors import ConfigError
-from minitrain.methods.lora.adapter import Adapter, factors_of, possible_targets
+from minitrain.methods.lora.adapter import Adapter, extra_parts, factors_of, possible_targets
 from minitrain.methods.lora.converter import LowRank
 from minitrain.methods.lora.plugin import LoRA
 from minitrain.models import Decoder
@@ -35,11 +35,11 @@ def same_kinds_of_layer(model: Decoder) -> dict[str, Any]:
         paths = (name.removesuffix(".weight").removesuffix(".bias") for name in names)
         return sorted({re.sub(r"^model\.layers\.\d+\.", "", path) for path in paths})
 
-    adapter = _adapter_of(model)
+    adapter, _ = _adapter_of(model).split(extra_parts(model))
     rank, alpha = min(adapter.targets.values(), default=(1, 1.0))
     saved = kinds(name for name, x in adapter.full.items() if x and name.endswith(".weight"))
     lora = LoRA(rank, alpha, tuple(kinds(adapter.targets)), tuple(saved))
-    return dataclasses.asdict(lora)
+    return dataclasses.asdict(lora) | {"dropout": adapter.dropout, "quantize": adapter.quantize}
 
 
 def _adapter_of(model: Decoder) -> Adapter:

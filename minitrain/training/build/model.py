@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -14,6 +15,7 @@ from minitrain.checkpoint.overlay import (
     is_merged,
     overlay_of,
     require_base,
+    through_overlay,
 )
 from minitrain.config import Config
 from minitrain.errors import ConfigError, listed
@@ -156,7 +158,8 @@ def fill_model(
     overlay = overlay_of(model)
     if afresh := [name for name in new or () if not is_merged(built.sharded.info, name)]:
         logger.info("These start afresh: %s.", listed(afresh))
-    initialize(model, seed, only=new and set(new))
+    unset = {name: x for name, x in model.tensors().items() if new is None or name in new}
+    through_overlay(model, partial(initialize, model, seed))(unset)
     if overlay:
         overlay.load(model.tensors())
 

@@ -258,9 +258,10 @@ class Run(EngineTextGenerator):
         with self.world.watch.phase("checkpoint"):
             self.checkpoints.saver.wait()
 
-    def export(self: Any) -> None:
-        """Write the weights to `hf/` in the dump folder."""
-        self._exporting.export(self)
+    def export(self: Any, merged: bool = True) -> None:
+        """Write the weights to `hf/` in the dump folder. Without `merged`, write only what is
+        trained over a frozen base."""
+        self._exporting.export(self, overlay_only=not merged)
 
     def close(self: Any) -> None:
         """Finish writing, and let go of the dump folder. `train` does so itself."""

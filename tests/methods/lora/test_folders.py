@@ -99,7 +99,7 @@ def test_vocabularies_and_full_tensors(case, tied, tmp_path, monkeypatch):
     net = trained(load(tmp_path / "start"), tmp_path, **options)
     model = from_adapter(tmp_path)
     assert_logits(model(ids).value, logits := net(ids).logits)
-    if "factors" not in case and "tokens" not in case:
+    if case != "tied factors" and "tokens" not in case:
         theirs = sum(p.numel() for p in net.parameters() if p.requires_grad)
         assert sum(p.numel() for p in model.parameters() if p.requires_grad) == theirs
     assert_both_exports_give(logits, model, tmp_path, load)
@@ -211,13 +211,14 @@ def test_any_value_of_any_option_is_read_or_refused(tmp_path):
     check()
 
 
-def test_training_says_that_it_has_no_dropout(tmp_path, caplog):
-    with_peft(tmp_path, FAMILIES["llama3"], lora_dropout=0.05)
+def test_training_says_where_it_differs_from_pefts(tmp_path, caplog):
+    net = reference.save_random_model(tmp_path / "start", FAMILIES["llama3"])
+    trained(net, tmp_path, trainable_token_indices=[3, 8])
     model = build_model(ModelConfig(from_pretrained=str(tmp_path / "start")))
-    folder = PeftFolder(str(tmp_path / "adapter"), model)
+    folder = PeftFolder(str(tmp_path / "adapter"), model, ModelConfig(from_pretrained=model.source))
     assert not caplog.text
     folder.warn_of_training()
-    assert "without its lora_dropout of 0.05" in caplog.text
+    assert "model.embed_tokens.weight held fixed" in caplog.text
 
 
 def test_the_bases_commit_is_recorded(tmp_path):

@@ -150,7 +150,7 @@ def test_what_does_not_fit_is_refused(tmp_path):
     reference.save_random_model(tmp_path / "start", FAMILIES["qwen3_moe"])
     cases = {
         r"\[48, 32\] for .*q_proj.lora_A": {"from_pretrained": str(tmp_path / "adapter")},
-        '"lm_head" in lora.targets.*modules_to_save': {"rank": 2, "targets": ["lm_head"]},
+        '"head" in lora.targets.*lm_head': {"rank": 2, "targets": ["head"]},
         "adapted together": {"rank": 2, "targets": ["up_proj"]},
         '"head" in lora.modules_to_save': {"rank": 2, "modules_to_save": ["head"]},
         "cannot hold all of": {"rank": 2, "modules_to_save": ["experts"]},

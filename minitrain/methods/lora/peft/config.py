@@ -14,6 +14,10 @@ from minitrain.runtime.hub import local_folder
 
 KEY = "lora.from_pretrained"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+EXTRAS_FILE = "extra_layers.safetensors"
+"""What the adapter has for layers that PEFT's model lacks: those of multi-token prediction."""
+QUANTIZE = "minitrain_quantize"
+"""In the metadata of `WEIGHTS_FILE`, where it draws no warning from PEFT."""
 MERGE = "Merge it with PEFT's merge_and_unload(), and give the result as model.from_pretrained."
 
 # These change no logits, or the tensors show what they did.

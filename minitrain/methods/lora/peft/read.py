@@ -1,6 +1,5 @@
 """An adapter that PEFT wrote, as factors and full tensors under our names."""
 
-import dataclasses
 import logging
 import pickle
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -16,8 +16,17 @@ from minitrain.config.schema import ModelConfig
 from minitrain.errors import ConfigError, listed
 from minitrain.hf.load import Pretrained
 from minitrain.hf.stored import EMBEDDING, HEAD, TOWER, spellings, unwrapped
-from minitrain.methods.lora.adapter import Adapter, factors_of, possible_targets
-from minitrain.methods.lora.peft.config import CONFIG_FILE, KEY, MERGE, WEIGHTS_FILE, PeftConfig
+from minitrain.methods.lora.adapter import Adapter, factors_of, override, possible_targets
+from minitrain.methods.lora.peft.config import (
+    CONFIG_FILE,
+    EXTRAS_FILE,
+    KEY,
+    MERGE,
+    QUANTIZE,
+    WEIGHTS_FILE,
+    PeftConfig,
+)
+from minitrain.methods.lora.peft.extras import read_extras
 from minitrain.methods.lora.peft.names import (
     INSIDE,
     PREFIX,
@@ -41,10 +50,15 @@ class PeftFolder:
     """Checked against a full model that has no adapter yet. That model is given the adapter's
     vocabulary size, and an untied head if the adapter needs one."""
 
-    def __init__(self, name: str, model: Decoder, settings: ModelConfig | None = None) -> None:
-        """`settings` are those that gave `model`."""
+    def __init__(
+        self, name: str, model: Decoder, settings: ModelConfig | None = None, folds: bool = False
+    ) -> None:
+        """`settings` are those that gave `model`. With `folds`, factors on the embedding and the
+        head are merged into those matrices, for a run that began so."""
         self.config, self.model = PeftConfig.read(name), model
-        self.folder = local_folder(name, [CONFIG_FILE, WEIGHTS_FILE, PICKLED_FILE], KEY)
+        self.folder = local_folder(
+            name, [CONFIG_FILE, WEIGHTS_FILE, PICKLED_FILE, EXTRAS_FILE], KEY
+        )
         self._settings = settings or ModelConfig()
         stored = self._without_vision(read_factors(self.folder)).items()
         self._left = {
@@ -52,9 +66,15 @@ class PeftFolder:
         }
         self._values: dict[str, Tensor] = {}
         self._folded: list[str] = []
+        self._folds, self._vocabulary_targets = folds, dict[str, list]()
         full = self._take_vocabulary()
-        targets = self._take_factors()
-        self.adapter = Adapter(targets, full | self._take_full())
+        targets = self._take_factors() | self._vocabulary_targets
+        full |= self._take_full()
+        extras, values = read_extras(self.folder, model)
+        self._values |= values
+        self.adapter = Adapter(
+            targets | extras.targets, full | extras.full, self.config.lora_dropout, self._quantize()
+        )
         if any(re.search(r"\.experts\.(\d+\.\w+\.weight|\w+_proj)$", key) for key in self._left):
             raise ConfigError(f"{self.folder} holds full experts, which minitrain lacks. {MERGE}")
         if self._left:
@@ -73,13 +93,21 @@ class PeftFolder:
         """Where training goes on otherwise than it would in PEFT."""
         config = self.config
         differences = {
-            f"without its lora_dropout of {config.lora_dropout}": config.lora_dropout,
+            "with separate factors on the embedding and the head": config.ensure_weight_tying
+            and len(self._vocabulary_targets) == 2,
             f"with what it learnt for {listed(self._folded)} held fixed": self._folded,
             "in both factors, where MiCA freezes B": config.init_lora_weights == "mica",
             "with exact gradients, where VeLoRA approximates them": config.velora_config,
         }
         if found := [words for words, applies in differences.items() if applies]:
             logger.warning("The adapter in %s is trained %s.", self.folder, listed(found))
+
+    def _quantize(self) -> str | None:
+        if not (path := self.folder / WEIGHTS_FILE).exists():
+            return None
+        if (found := (safe_open(path, "pt").metadata() or {}).get(QUANTIZE)) not in (None, "nf4"):
+            raise ConfigError(f"{path} is for a base in {found!r}. Upgrade minitrain.")
+        return found
 
     def _without_vision(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self.model.spec.hf_wrapper_type:
@@ -96,7 +124,7 @@ class PeftFolder:
         return unwrapped(stored)
 
     def _take_vocabulary(self) -> dict[str, bool]:
-        """The embedding and the head take no factors here, so any change is folded into them."""
+        """The embedding and the head, where the folder has them in full or changes some tokens."""
         copies = {name: self._pop_copies(name) for name in (EMBEDDING, HEAD)}
         if stored := [x for pair in copies.values() for x in pair if x is not None]:
             self._override("vocab_size", len(stored[0]))
@@ -122,6 +150,10 @@ class PeftFolder:
                 del found[HEAD]
             else:
                 self._override("tie_word_embeddings", False)
+        if self._vocabulary_targets:  # merged, the two would differ
+            if self.model.config.tie_word_embeddings and found:
+                found[HEAD] = found[EMBEDDING]
+            self._override("tie_word_embeddings", False)
         self._values |= found
         return {name: trained[name] for name in found}
 
@@ -143,7 +175,7 @@ class PeftFolder:
         return base if plain is None else plain, None
 
     def _fold(self, name: str, matrix: Tensor | None) -> Tensor | None:
-        """`matrix` [V, D], or else the base's, with its trained tokens and its factors' product."""
+        """`matrix` [V, D], or else the base's, with its trained tokens. Takes its factors too."""
         module, config = name.removesuffix(".weight"), self.model.config
         size, dim = config.vocab_size, config.hidden_size
         rows = self._left.pop(f"{module}.{_TOKENS}", None)
@@ -151,6 +183,12 @@ class PeftFolder:
             factors = self._pop_factors(module, dim, size)
         else:
             factors = self._pop_factors(module, size, dim, "lora_embedding_{}")
+            factors = [factor.T for factor in reversed(factors)]  # PEFT's are of a [D, V]
+        rank = len(factors[0]) if factors else 1
+        alpha = self.config.alpha(module, rank)
+        if factors and not self._folds:
+            self._values |= dict(zip(factors_of(name), factors))
+            self._vocabulary_targets[name], factors = [rank, alpha], ()
         if rows is None and not factors:
             return matrix
         self._folded.append(name)
@@ -172,8 +210,7 @@ class PeftFolder:
             matrix[ids] = rows.float()
         if factors:
             a, b = factors
-            change = self.config.alpha(module, len(a)) / len(a) * b @ a
-            matrix += change if name == HEAD else change.T
+            matrix += alpha / rank * b @ a
         return matrix
 
     def _open_base(self) -> Pretrained:
@@ -182,16 +219,7 @@ class PeftFolder:
         return Pretrained(name, self.model)
 
     def _override(self, key: str, value: Any) -> None:
-        model = self.model
-        if (now := getattr(model.config, key)) == value:
-            return
-        if key in self._settings.overrides:
-            raise ConfigError(
-                f"The embedding and the head in {self.folder} need {key} = {str(value).lower()}, "
-                f"but model.overrides.{key} is {str(now).lower()}. Remove that key."
-            )
-        logger.info("%s sets %s = %s.", self.folder, key, str(value).lower())
-        model.build(dataclasses.replace(model.config, **{key: value}))
+        override(self.model, self._settings, key, value, str(self.folder))
 
     def _take_factors(self) -> dict[str, list]:
         spec, targets, unused = self.model.spec, {}, []

@@ -14,8 +14,8 @@ from minitrain.errors import ConfigError
 from minitrain.hf.load import hf_pieces
 from minitrain.hf.stored import EMBEDDING, HEAD, TOWERS
 from minitrain.ingest.tokenizer import Tokenizer
-from minitrain.methods.lora.adapter import Adapter, factors_of
-from minitrain.methods.lora.peft.config import CONFIG_FILE, WEIGHTS_FILE
+from minitrain.methods.lora.adapter import Adapter, extra_parts, factors_of
+from minitrain.methods.lora.peft.config import CONFIG_FILE, EXTRAS_FILE, QUANTIZE, WEIGHTS_FILE
 from minitrain.methods.lora.peft.names import (
     INSIDE,
     PREFIX,
@@ -43,13 +43,20 @@ def write_adapter(
 ) -> None:
     """In float32. `base` is a folder, or a hub id that ends in its `@commit`."""
     spec = info.spec
-    held = {*adapter.full, *(name for target in adapter.targets for name in factors_of(target))}
-    ours = {k: torch.empty(t.shape) for k, t in info.tensors.items() if k in held}
+    ours = {k: torch.empty(t.shape) for k, t in info.tensors.items() if k in adapter.names}
     read(ours)
-    is_wrapped, is_untied = _beside_base(adapter, info, base)
+    adapter, extras = adapter.split(extra_parts(info))
+    if extras.names:
+        described = {"adapter": json.dumps(extras.describe())}
+        save_file({name: ours[name] for name in extras.names}, out / EXTRAS_FILE, described)
+    is_wrapped, is_untied = _beside_base(adapter, info, ours, base)
     stored, saved, bias = _full_tensors(adapter, info, ours, is_untied)
     for target in adapter.targets:
         (a, b), path = (ours[name] for name in factors_of(target)), module_name(spec, target)
+        if target == EMBEDDING:  # PEFT takes it as a layer from ids to vectors, [D, V]
+            factors = {f"{path}.lora_embedding_A": b.T, f"{path}.lora_embedding_B": a.T}
+            stored |= {key: factor.contiguous() for key, factor in factors.items()}
+            continue
         if a.ndim == 3:
             a, b = a.flatten(0, 1), b.flatten(1, -2).permute(1, 2, 0).flatten(1)
         ours_path, _, weight = target.rpartition(".")
@@ -60,7 +67,8 @@ def write_adapter(
     if is_wrapped:
         copies = stored if spec.hf_wrapper_type in _LOADED_AS_TEXT else {}
         stored = copies | {_wrapped(key): x.clone() for key, x in stored.items()}
-    save_file({PREFIX + k: x for k, x in stored.items()}, out / WEIGHTS_FILE, {"format": "pt"})
+    metadata = {"format": "pt"} | ({QUANTIZE: adapter.quantize} if adapter.quantize else {})
+    save_file({PREFIX + k: x for k, x in stored.items()}, out / WEIGHTS_FILE, metadata)
     name, revision = split_revision(base) if base else (None, None)
     table = _config_table(adapter, info, is_wrapped) | {
         "bias": bias,
@@ -72,10 +80,14 @@ def write_adapter(
         tokenizer.save(out)
 
 
-def _beside_base(adapter: Adapter, info: ModelInfo, base: str | None) -> tuple[bool, bool]:
+def _beside_base(
+    adapter: Adapter, info: ModelInfo, ours: dict, base: str | None
+) -> tuple[bool, bool]:
     """Whether the base has a vision tower, and whether it ties a head that the adapter unties."""
     wrapper, full = info.spec.hf_wrapper_type, adapter.full
     is_apart = not info.config.tie_word_embeddings and False in map(full.get, (EMBEDDING, HEAD))
+    if {EMBEDDING, HEAD} <= full.keys() and not (full[EMBEDDING] or full[HEAD]):
+        is_apart &= not torch.equal(ours[EMBEDDING], ours[HEAD])
     if not base or not (wrapper or is_apart):
         return False, False
     try:
@@ -125,7 +137,7 @@ def _config_table(adapter: Adapter, info: ModelInfo, is_wrapped: bool) -> dict[s
 
     rank, alpha = statistics.mode(map(tuple, targets.values()))
     names = {called(target): sizes for target, sizes in targets.items()}
-    layers = {called(x) for x in targets if x in info.linear_weights}
+    layers = {called(x) for x in targets if x in info.linear_weights or x == EMBEDDING}
     short = {name.split(".")[-1] for name in layers}
     others = {called(x).split(".")[-1] for x in info.linear_weights - {*targets}}
     unusual = {re.escape(name): sizes for name, sizes in names.items() if sizes != [rank, alpha]}
@@ -134,7 +146,8 @@ def _config_table(adapter: Adapter, info: ModelInfo, is_wrapped: bool) -> dict[s
         "task_type": "CAUSAL_LM",
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "lora_dropout": 0.0,
+        # PEFT refuses to load dropout beside factors for experts or routers.
+        "lora_dropout": 0.0 if names.keys() - layers else adapter.dropout,
         # PEFT would take a short name for the experts' too.
         "target_modules": sorted(layers if short & others or info.experts else short),
         "exclude_modules": rf".*\b({TOWERS})\..*" if is_wrapped else None,
