@@ -32,7 +32,7 @@ GPUS = {
     "T4": (75, 64), "A100": (80, 163), "RTX 3090": (86, 99), "RTX 4090": (89, 99),
     "H100": (90, 227), "B200": (100, 227), "RTX 5090": (120, 99),
 }  # fmt: skip
-HEADS = [(64, 64), (96, 96), (128, 128), (160, 160), (192, 128), (256, 256)]
+HEADS = [(64, 64), (96, 96), (128, 128), (160, 160), (192, 128), (256, 256), (512, 512)]
 TEMPLATES = Path(torch.__file__).parent / "_inductor/kernel/flex/templates"
 FILES = {"fwd": ["flex_attention", "utilities", "common"], "bwd": ["flex_backwards", "utilities"]}
 TILES = {"fwd": ["M", "N"], "bwd": ["M1", "N1", "M2", "N2"]}

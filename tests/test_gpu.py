@@ -57,7 +57,9 @@ def test_a_deterministic_resume_is_bit_identical(name, tmp_path):
 
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-HEADS = pytest.mark.parametrize("widths", [(12, 10), (128, 128), (192, 128), (256, 256)], ids=str)
+HEADS = pytest.mark.parametrize(
+    "widths", [(12, 10), (128, 128), (192, 128), (256, 256), (512, 512)], ids=str
+)
 
 
 def heads(tokens, widths, dtype):

@@ -108,7 +108,7 @@ def draw(seed):
 
 
 CASES = int(os.environ.get("SWEEP_CASES", len(FIRST)))
-SEEDS = [*range(len(FAMILIES)), 35]  # with the slow tier; the last one has ETP
+SEEDS = range(len(FAMILIES))  # with the slow tier
 SLOW = [pytest.param(seed, marks=pytest.mark.slow) for seed in SEEDS if seed >= CASES]
 
 

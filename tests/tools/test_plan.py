@@ -134,6 +134,7 @@ NEVER = {"parallelism.fsdp_reshard_after_forward": "never"}
 ONCE = {"parallelism.fsdp_once_per_step": True}
 EXACT = {"training.exact": True}
 TIED = sizes(tie_word_embeddings=True)
+GEMMA4 = {"model.name": "gemma4"} | sizes(num_key_value_heads=1)
 # With long sequences activations make most of the peak, and with short ones the weights do.
 LAYOUTS = {
     "fsdp": (2, LLAMA, 16, batch(2, 1)),
@@ -153,6 +154,7 @@ LAYOUTS = {
         4, DEEPSEEK, 64,
         batch(12, 1) | layout(pp=2, ep=2) | INTERLEAVED | recompute("full") | BFLOAT16,
     ),
+    "pp, passed tensors": (4, GEMMA4, 64, batch(6, 1) | layout(pp=2, tp=2) | recompute("full")),
     "exact": (4, DEEPSEEK, 32, batch(14, 2) | layout(replicate=2, ep=2) | EXACT),
     "exact, tied": (2, LLAMA, 32, batch(4, 1) | TIED | EXACT | BFLOAT16),
     # With one group of experts, so few tokens still spread evenly over the EP ranks.
