@@ -13,6 +13,8 @@ from minitrain.errors import ConfigError, did_you_mean, listed
 
 
 def import_named(key: str, name: str, built_in: Iterable[str], kind: str = "NAME") -> Any:
+    if (given := getattr(name, "given", None)) is not None:
+        return given
     module_name, _, attribute = name.partition(":")
     if not (attribute and all(part.isidentifier() for part in module_name.split("."))):
         choices = listed([*built_in, f"package.module:{kind}"], "or", limit=64)

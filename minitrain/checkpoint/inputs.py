@@ -13,11 +13,13 @@ from safetensors import SafetensorError, safe_open
 from minitrain.checkpoint.manifest import FILE
 from minitrain.checkpoint.overlay import Overlay
 from minitrain.checkpoint.resume import ResumePoint
+from minitrain.config import METHODS
 from minitrain.errors import CheckpointError, ConfigError
 from minitrain.runtime import hub
 
 Tables = Mapping[str, Mapping[str, Any]]
 _BASE, _CHECKPOINT = "model.from_pretrained", "checkpoint.initial_load_path"
+_IN_USE = [key for method in METHODS for key in method.weights]
 
 
 def fingerprints(config: Tables) -> dict[str, str]:
@@ -40,6 +42,13 @@ def require_same(config: Tables, start: ResumePoint) -> None:
         if was is None or was == _fingerprint(key, name):
             continue
         began = f'those that were at "{before[key]}"' if key in before else "no such key"
+        if key in _IN_USE:  # they take effect, so only a change under the same name is silent
+            if name != before.get(key):
+                continue
+            raise CheckpointError(
+                f'{key} = "{name}" has other weights than when the run of {start.folder} began. '
+                "Restore them or, to go on with these, give them under another path."
+            )
         raise CheckpointError(
             f'{key} = "{name}" would be ignored: the run resumes from {start.folder}, which began '
             f"with {began}. To start from these weights, use another job.dump_folder. To resume, "
@@ -59,7 +68,8 @@ def refuse_own_export(config: Tables, dump_folder: Path) -> None:
 
 def _names(config: Tables) -> dict[str, str]:
     names = {}
-    for section, key in [*((x, "from_pretrained") for x in config), _CHECKPOINT.split(".")]:
+    others = (key.split(".") for key in (_CHECKPOINT, *_IN_USE))
+    for section, key in [*((x, "from_pretrained") for x in config), *others]:
         table = config.get(section, {})
         if name := hub.pinned(table.get(key), table.get("revision")):
             names[f"{section}.{key}"] = name

@@ -20,6 +20,7 @@ from minitrain.config.methods import without_deleted
 from minitrain.config.tables import FOUND, METHODS, Config
 from minitrain.config.values import (
     MOST_NESTING,
+    Code,
     Word,
     build,
     convert,
@@ -116,6 +117,13 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     """A copy of `config` with some values changed."""
     now = dict(_flatten(dataclasses.asdict(config)))
     return from_settings(_without_replaced(now, now | dict(settings)) | dict(settings))
+
+
+def code_in(config: Config) -> list[tuple[str, Code]]:
+    """Each value of the type `Code`, after its key."""
+    values = ((key, attrgetter(key)(config)) for key in KEYS)
+    items = ((key, x) for key, v in values for x in (v if isinstance(v, tuple) else [v]))
+    return [(key, item) for key, item in items if isinstance(item, Code)]
 
 
 def to_toml(config: Config) -> str:

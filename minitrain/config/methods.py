@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from minitrain.config import schema
 from minitrain.config.values import key_types
@@ -13,6 +13,9 @@ from minitrain.errors import ConfigError
 # Only so that a config which needs a folder that was deleted can say which.
 _SHIPPED = {
     "dpo": ("objective.beta", "objective.name=dpo"),
+    "distill": ("distill.", "objective.name=distill"),
+    "grpo": ("grpo.", "objective.name=grpo"),
+    "rollouts": ("rollout.", "objective.name=grpo", "objective.name=distill"),
     "exact": ("training.exact",),
     "lora": ("lora.",),
     "mtp": ("objective.mtp_",),
@@ -21,6 +24,15 @@ _SHIPPED = {
         "lr_scheduler.warmup_ratio",
     ),
 }  # fmt: skip
+
+
+class Trial(NamedTuple):
+    """The small run on random tokens that `verify` makes of a config."""
+
+    seq_len: int
+    vocab_size: int
+    random_model: Callable[[], str]
+    """Writes a Hugging Face folder of its architecture, with other weights."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,12 @@ class Method:
     warnings: Callable[[Any], Iterable[str]] = lambda config: ()
     summary: Callable[[Any], Iterable[str]] = lambda config: ()
     """More lines about the batch, for start-up and for `plan`."""
+    evaluated: tuple[str, ...] = ()
+    """How those of its keys begin that `evaluate` needs for its objective."""
+    weights: tuple[str, ...] = ()
+    """Its keys that name weights, which must stay the same when a run resumes."""
+    trial: Callable[[Any, Trial], Mapping[str, Any]] = lambda config, small: {}
+    """The settings that fit it into that run."""
 
 
 def find_methods() -> dict[str, Method]:

@@ -155,7 +155,8 @@ class TrainingConfig(Extended):
 @dataclass(frozen=True)
 class ObjectiveConfig(Extended):
     name: str = "next_token"
-    """`next_token`, `dpo`, or `package.module:NAME` for your own `minitrain.training.Objective`."""
+    """`next_token`, `dpo`, `grpo`, `distill`, or `package.module:NAME` for your own
+    `minitrain.training.Objective`."""
     z_loss_weight: Rate = 0.0
     """The weight of the z-loss: the mean over labels of the logits' squared log-sum-exp."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -236,7 +237,7 @@ class OptimizerConfig:
     """`AdamW`, `Muon`, or `package.module:NAME` for any class, such as `torch.optim:SGD`."""
     lr: Rate | None = key(None, TAKES_LR)
     """The peak learning rate. Unset: 8e-4 for a new model. With pretrained weights, 2e-5 (1e-6
-    for DPO), and ten times that with LoRA."""
+    for DPO and GRPO), and ten times that with LoRA."""
     beta1: BelowOne = 0.9
     """Decay of the first moment."""
     beta2: BelowOne = 0.95

@@ -35,6 +35,24 @@ class Word(str):
     """A value from the command line. The key's type decides how it is read."""
 
 
+class Code(str):
+    """The type of a key that names code: `package.module:NAME`, or a built-in name. From Python,
+    the key may be given a callable, which the name then stands for in this process."""
+
+    given: Any = None
+
+    @classmethod
+    def of(cls, value: Any) -> "Code":
+        named = getattr(value, "func", value)  # of a partial
+        named = named if hasattr(named, "__name__") else type(named)
+        code = cls(f"{named.__module__}:{named.__name__}")
+        code.given = value
+        return code
+
+    def __deepcopy__(self, memo: dict) -> "Code":
+        return self
+
+
 def key_types(cls: type) -> dict[str, Any]:
     hints = get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
@@ -77,11 +95,14 @@ def convert(value: Any, kind: Any, key: str) -> Any:
         if value not in arguments:
             raise wrong(listed(map(json.dumps, arguments), "or"))
         return str(value)
+    if kind is Code and not isinstance(value, Code):
+        return Code.of(value) if callable(value) else Code(convert(value, str, key))
     if isinstance(value, Word):
         with nesting_limit(key):
             value = shallow(_read_word(value, origin or kind))
     if origin in (tuple, list):
-        value = [value] if type(value) is str and arguments[0] is str else value  # just one name
+        if (type(value) is str or callable(value)) and arguments[0] in (str, Code):
+            value = [value]  # just one name
         if not isinstance(value, list | tuple):
             raise wrong("a list")
         return origin(convert(item, arguments[0], f"{key}[{i}]") for i, item in enumerate(value))

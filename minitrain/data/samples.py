@@ -44,6 +44,8 @@ class Samples:
     """Of the records, where each has to fit a sequence."""
     too_long, longest = 0, 0
     """How many do not fit, and the `seq_len` at which all would."""
+    reserved, reserved_for = 0, ""
+    """The tokens that the objective will add to each, and words for messages that say why."""
 
     def __init__(self, name: str, corpus: Corpus, begin: int, end: int, seq_len: int) -> None:
         self.name, self.corpus = name, corpus

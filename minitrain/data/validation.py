@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from minitrain.data.batch import Batch, LocalIndices
 from minitrain.data.order import Mixture
@@ -16,6 +17,8 @@ class ValidationData:
     sources: list[Samples]
     steps: int
     vocab_size: int
+    tokenizer: Any = None
+    """For an objective's `setup`, where there is no training data to have it."""
 
     def by_source(
         self, batch_size: int, local: LocalIndices | None = None

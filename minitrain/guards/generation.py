@@ -30,8 +30,9 @@ class GenerationGuard(Guard):
             if copy_bytes > room:
                 raise ConfigError(
                     f"To generate, each rank needs a full copy of the model, {in_bytes(copy_bytes)}"
-                    f", and rank {self._world.rank} has {in_bytes(room)} free. Train without "
-                    "generate() and validation.prompts, and run `minitrain generate` afterwards."
+                    f", and rank {self._world.rank} has {in_bytes(room)} free. Rollouts need a "
+                    "model that fits one device. Other runs can do without generate() and "
+                    "validation.prompts, and use `minitrain generate` afterwards."
                 )
 
     def allows_cache(self) -> bool:

@@ -25,7 +25,8 @@ def check_dropped(source: Source, parts: list[Samples], limit: float) -> None:
         lost, share = lost + too_long, share + (1 - share) * too_long / measured
         causes.append(
             f"{too_long:,} of {measured:,} {parts[0].unit}s are too long for training.seq_len = "
-            f"{parts[0].seq_len}. The longest needs {max(part.longest for part in parts)}."
+            f"{parts[0].seq_len}{parts[0].reserved_for}. "
+            f"The longest needs {max(part.longest for part in parts)}."
         )
     if not all(part.count for part in parts):
         raise DataError(f"{source} has nothing that fits a sequence: {causes[-1]}")

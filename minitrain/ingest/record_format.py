@@ -56,6 +56,10 @@ class RecordFormat:
         """The sequences of the records in `corpus.tokens[begin:end]`."""
         return RecordSamples(name, corpus, begin, end, config.training.seq_len)
 
+    def reserved(self, config: Config) -> int:
+        """The tokens of `training.seq_len` that each document must leave to the objective."""
+        return 0
+
     def texts(self, records: Records, source: "Source") -> Iterator[str]:
         """What to train a tokenizer on."""
         return (text for _, record in records for text in texts_in(record))
@@ -104,8 +108,9 @@ class RecordSamples(Samples):
         first, last = corpus.starts.searchsorted([begin, end])
         edges, size = np.append(corpus.starts[first:last], end), corpus.documents_per_record or 1
         self.all_lengths = np.diff(edges).reshape(-1, size)  # [records, documents]
-        fits = self.all_lengths.max(1) <= seq_len
-        self.too_long, self.longest = int((~fits).sum()), int(self.all_lengths.max(initial=0))
+        needed = self.all_lengths.max(1) + self.reserved
+        fits = needed <= seq_len
+        self.too_long, self.longest = int((~fits).sum()), int(needed.max(initial=0))
         fits &= ~np.isin(edges[:-1:size], without)
         self._starts, self._lengths = edges[:-1:size][fits], self.all_lengths[fits]
         self._numbers = first // size + np.flatnonzero(fits)

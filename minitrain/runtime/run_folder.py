@@ -40,6 +40,8 @@ class RunFolder:
         self._recorded: Config | None = None
         self.begins_segment = False
         """If set, the earlier steps keep a config of their own even if it is the same."""
+        self.logs: list[str] = []
+        """Files and folders that hooks write here. They are set aside with the run's curves."""
         self._rewind_to: int | None = None
         # The lock keeps out other processes only.
         if (earlier := _USERS.get(self._place)) and (close_earlier := earlier._close()):
@@ -92,7 +94,8 @@ class RunFolder:
             logger.warning("The config differs from the checkpoint's:\n  %s", "\n  ".join(changes))
         if self.world.rank != 0:
             return
-        curves = [self.path / name for name in (METRICS, SUPERSEDED, config.metrics.save_tb_folder)]
+        names = METRICS, SUPERSEDED, config.metrics.save_tb_folder, *self.logs
+        curves = [self.path / name for name in names]
         curves = [path for path in curves if self.path in path.parents]
         if (owner_of(self.path) or resumed_run) != self.run_id:
             self._set_aside(curves)

@@ -18,6 +18,7 @@ COMMANDS = {
     "replay": "repeat the steps of an exact run, and find the first that differs",
     "doctor": "check these machines: versions, limits, bandwidth, slow ranks and gradients",
     "prepare": "tokenise data ahead of time",
+    "topk": "store a teacher's likeliest tokens, to distil from it without loading it",
     "preview": "print the first sequences, with the tokens that are trained marked",
     "compare": "show how runs differ, and their losses",
     "inspect": "describe saved weights, and check a checkpoint's files",

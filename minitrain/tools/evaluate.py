@@ -14,11 +14,12 @@ from torch import Tensor
 from minitrain.checkpoint.dcp_io import read_tensors
 from minitrain.checkpoint.state import ADDED
 from minitrain.checkpoint.values import unflatten
-from minitrain.config import Config, from_settings, load_config
-from minitrain.config.load import settings_in
+from minitrain.config import METHODS, Config, from_settings, load_config
+from minitrain.config.load import code_in, settings_in
 from minitrain.data.validation import ValidationData
 from minitrain.errors import ConfigError
 from minitrain.files import staged
+from minitrain.guards.generation import GenerationGuard
 from minitrain.hooks.summary import as_table
 from minitrain.hooks.validation import Validation
 from minitrain.ingest.load import load_validation
@@ -46,9 +47,11 @@ logger = logging.getLogger("minitrain.tools.evaluate")  # on a rank, __name__ is
 # These say where the part begins that validation.fraction holds out.
 TRAINING_DATA = ("training.dataset", "training.steps", "training.epochs", "data.sources")
 DATA = ("validation.", "evaluation.tasks", "data.", *TRAINING_DATA)
+OF_METHODS = tuple(key for method in METHODS for key in method.evaluated)
 SCORING = (
     "training.seq_len", "training.global_batch_size", "training.local_batch_size",
-    "training.mixed_precision_param", "objective.name", "objective.options", "objective.beta",
+    "training.mixed_precision_param", "objective.name", "objective.options", "training.seed",
+    *OF_METHODS,
 )  # fmt: skip
 MODEL_AND_MESH = (
     "model.name", "model.revision", "model.hf_assets_path", "model.tokenizer_revision",
@@ -83,22 +86,23 @@ def evaluate(arguments: list[str]) -> dict[str, Any]:
         if first != weights.name:
             weights = _weights(argparse.Namespace(**vars(options) | {"path": first}), flags)
     with world.watch.phase("evaluation"):
-        scalars = dict[str, float]()
+        scalars, details = dict[str, float](), dict[str, Any]()
         engine, data, tokenizer = _load(config, weights, world)
         if config.validation.enable:
             with world.storage.sync_errors():
                 _restore(objective := build_objective(config), config, weights)
             objective.setup(engine, data, None)  # type: ignore[arg-type]
             scalars = Validation(engine, data, tokenizer).run(objective)
+            details = objective.report()
         questions = _score_tasks(engine, tokenizer, scalars) if config.evaluation.tasks else {}
     metrics = {f"val_{name}": _finite(value) for name, value in scalars.items()}
-    report = {"model": weights.name, "metrics": metrics, "questions": questions}
+    report = {"model": weights.name, "metrics": metrics, "questions": questions, **details}
     with world.control.sync_errors():
         if world.rank == 0:
             print(as_table([(f"val_{name}", f"{value:.4f}") for name, value in scalars.items()]))
             if options.output:
                 with staged(options.output.resolve()) as file:
-                    file.write_text(json.dumps(report, indent=1))
+                    file.write_text(json.dumps(report, indent=1, default=str))
     return report
 
 
@@ -119,7 +123,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
         "--config", type=place, help="take the data and the tasks from here, not from the run"
     )
     add_weights_options(parser, with_model=False)
-    parser.add_argument("--output", type=path, help="a JSON file for each choice's log-likelihood")
+    parser.add_argument("--output", type=path, help="a JSON file with each choice or completion")
     if arguments and arguments[0].startswith("--") and arguments[0] != "--help":
         parser.error("PATH comes first")  # or a key's value would be taken for it
     options, rest = parser.parse_known_args(arguments)
@@ -164,7 +168,8 @@ def _config(options: argparse.Namespace, flags: dict[str, Any], weights: SavedMo
         settings = {k: v for k, v in settings.items() if not k.startswith("validation.")}
     name = (settings | flags).get("objective.name", "")
     if ":" not in name and name != run.get("objective.name"):  # the run's settings were another's
-        settings = _without_runs(settings, "objective." if name == "next_token" else OPTIONS, own)
+        others = ("objective." if name == "next_token" else OPTIONS, *OF_METHODS)
+        settings = _without_runs(settings, others, own)
     held = from_settings(settings | flags | {"validation.enable": False}).validation
     settings["validation.enable"] = bool(held.dataset or held.fraction)
 
@@ -179,10 +184,13 @@ def _config(options: argparse.Namespace, flags: dict[str, Any], weights: SavedMo
         raise ConfigError("There is nothing to evaluate on. Give --task or --validation.dataset.")
     if config.validation.enable and "objective.name" not in own | flags:
         refuse_stored(weights.name, "objective.name", config.objective.name, "--objective.name")
+    for key, code in code_in(config) if config.validation.enable else ():
+        if key not in own | flags:
+            refuse_stored(weights.name, key, code, f"--{key}")
     return config
 
 
-def _without_runs(settings: dict[str, Any], prefix: str, own: dict[str, Any]) -> dict[str, Any]:
+def _without_runs(settings: dict[str, Any], prefix: tuple[str, ...], own: dict) -> dict[str, Any]:
     return {key: x for key, x in settings.items() if key in own or not key.startswith(prefix)}
 
 
@@ -217,7 +225,9 @@ def _load(
         read({name: tensor.detach() for name, tensor in model.tensors().items()})
     precision, length = str(dtype).removeprefix("torch."), config.training.seq_len
     logger.info("Weights: %s, in %s, with training.seq_len = %d", weights, precision, length)
-    return Engine(config, sharded, world, plan, Reducer()), data, known
+    engine = Engine(config, sharded, world, plan, Reducer())
+    engine.guards.append(GenerationGuard(engine))
+    return engine, dataclasses.replace(data, tokenizer=known), known
 
 
 def _restore(objective: Objective, config: Config, weights: SavedModel) -> None:

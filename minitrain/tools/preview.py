@@ -1,8 +1,10 @@
 """`minitrain preview`: print the sequences of a run, and which of their tokens are trained."""
 
 import argparse
+import json
 
 from minitrain.config import load_config
+from minitrain.data.batch import count_labels
 from minitrain.errors import ConfigError
 from minitrain.ingest import preview
 from minitrain.tools.arguments import count
@@ -30,5 +32,9 @@ def main(arguments: list[str]) -> None:
     else:
         batches = (data.batch(position, 1) for position in range(options.count))
     for _, batch in zip(range(options.count), batches):
-        print(f"{batch['samples'][0]}: {int((batch['labels'] >= 0).sum()):,} tokens trained")
-        print(*preview.lines(batch, data.tokenizer), "", sep="\n")
+        trained, lines = f"{count_labels(batch):,} tokens", preview.lines(batch, data.tokenizer)
+        if reserved := data.training[0].reserved:
+            trained = f"up to {reserved:,} sampled tokens"
+            lines[-1] += f"{preview.OPEN}...{preview.CLOSE}"
+        lines += [f"columns: {json.dumps(row):.1000}" for row in batch.get("columns", ())]
+        print(f"{batch['samples'][0]}: {trained} trained", *lines, "", sep="\n")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from minitrain.config import METHODS, Config
@@ -15,6 +16,7 @@ from minitrain.plugins import construct, import_named
 
 if TYPE_CHECKING:
     from minitrain.data import BatchSource, TrainingData
+    from minitrain.models.info import ModelInfo
     from minitrain.training.batch import Microbatch
     from minitrain.training.engine import Engine
 
@@ -46,7 +48,8 @@ class Objective:
     shares_prompts = False
     """Whether a sequence's documents begin alike. The model then reads that beginning once."""
     generates = False
-    """Whether `prepare` samples from the model, which takes a full copy of it on each rank."""
+    """Whether `prepare` samples from the model, which takes a full copy of it on each rank. It
+    returns the `completions` in the batch, and takes those that a batch brings."""
     fine_tuning_lr = 2e-5
     """The learning rate for pretrained weights, where the config sets none."""
 
@@ -67,8 +70,8 @@ class Objective:
         return cls
 
     @classmethod
-    def sequence_width(cls, config: Config) -> int:
-        """The most tokens of one sequence."""
+    def sequence_width(cls, config: Config, shared: bool = False) -> int:
+        """The most tokens of one sequence: in the batch or, if its prompts are `shared`, after."""
         return config.training.seq_len * cls.documents_per_sequence
 
     @classmethod
@@ -99,6 +102,14 @@ class Objective:
     def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
         """Each term's sum over a microbatch. On any mesh, these are full sequences [B, S]."""
         raise NotImplementedError
+
+    def memory(self, info: "ModelInfo", dtype: torch.dtype) -> dict[str, tuple[int, int]]:
+        """For `plan`, the bytes of what it keeps: sharded as the model is, and on each rank."""
+        return {}
+
+    def report(self) -> dict[str, Any]:
+        """What `evaluate --output` writes of the latest validation, besides its terms."""
+        return {}
 
 
 class NextToken(Objective):
@@ -149,5 +160,5 @@ def build_objective(config: Config) -> Objective:
     return objective_class(config).from_config(config)
 
 
-def sequence_width(config: Config) -> int:
-    return objective_class(config).sequence_width(config)
+def sequence_width(config: Config, shared: bool = False) -> int:
+    return objective_class(config).sequence_width(config, shared)

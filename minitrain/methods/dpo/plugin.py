@@ -57,4 +57,5 @@ METHOD = Method(
     objectives={"dpo": "minitrain.methods.dpo.objective:DPO"},
     seams=seams,
     check=check,
+    evaluated=("objective.beta",),
 )

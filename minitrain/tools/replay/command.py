@@ -18,7 +18,7 @@ import torch
 from minitrain.checkpoint import Store
 from minitrain.checkpoint.state import kind_of
 from minitrain.config import Config, to_toml, with_settings
-from minitrain.config.load import settings_in
+from minitrain.config.load import code_in, settings_in
 from minitrain.errors import CheckpointError, ConfigError, listed
 from minitrain.methods.exact.fingerprint import THREADS
 from minitrain.parallel import ParallelDims
@@ -99,7 +99,7 @@ def _refuse_stored_code(history: History, segments: list[Segment], trusted: list
         names = [(key, attrgetter(key)(config)) for key in keys]
         names += [("optimizer.groups", group.name or "") for group in config.optimizer.groups]
         names += [("training.plugins", plugin.name) for plugin in config.training.plugins]
-        for key, name in names:
+        for key, name in [*names, *code_in(config)]:
             if key not in history.overrides and name not in trusted:
                 refuse_stored(history.run, key, name, "--import")
 

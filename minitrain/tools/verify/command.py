@@ -93,7 +93,7 @@ def _run(trial: Config, notes: list[str], folder: Path, may_round: bool) -> None
     )
     # Even if the mesh failed later, what it wrote may show why.
     for number in range(1, STEPS + 1):
-        step(single, partial(_compare, f"step {number}", trial, number, failure))
+        step(single, partial(_compare, f"step {number}", trial, number, failure), trial)
     single.close()
     if failure:
         sys.exit(failure)
@@ -102,7 +102,7 @@ def _run(trial: Config, notes: list[str], folder: Path, may_round: bool) -> None
     checkpoint = Path(trial.job.dump_folder, trial.checkpoint.folder, f"step-{STEPS - 1}")
     resuming = {"initial_load_path": str(checkpoint), "initial_load_model_only": False}
     moved = quiet_trainer(with_settings(plain, {"checkpoint": resuming}), trial)
-    step(moved, partial(_compare, "resume on one process", trial, STEPS, None))
+    step(moved, partial(_compare, "resume on one process", trial, STEPS, None), trial)
     moved.close()
 
 

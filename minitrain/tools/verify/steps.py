@@ -9,12 +9,13 @@ from torch import Tensor
 
 from minitrain.checkpoint.dcp_io import pieces_of, write_pieces
 from minitrain.config import Config
-from minitrain.data.batch import NO_LABEL
+from minitrain.data.batch import NO_LABEL, Batch
 from minitrain.errors import CheckpointError, listed
 from minitrain.optim import Muon
 from minitrain.optim.groups import owners_of
 from minitrain.runtime.logs import silence_scratch_run
 from minitrain.shards import local
+from minitrain.tools.verify import rollouts
 from minitrain.tools.verify.trial import STEPS
 from minitrain.training.build.cpu import tune_process
 from minitrain.training.step import StepResult
@@ -40,8 +41,8 @@ def quiet_trainer(config: Config, trial: Config, bitwise: bool = False) -> Train
     return trainer
 
 
-def step(trainer: Trainer, look: Look) -> StepResult:
-    """One step on a batch with uneven labels."""
+def step(trainer: Trainer, look: Look, follows: Config | None = None) -> StepResult:
+    """One step on a batch with uneven labels. It takes any rollouts from the run it `follows`."""
     batch = trainer.next_batch()
     ids = batch["input_ids"]
     is_records = bool(trainer.objective.records)  # uneven already, and known by content
@@ -52,7 +53,11 @@ def step(trainer: Trainer, look: Look) -> StepResult:
         batch["positions"] = columns - (columns * (ids % 8 == 0)).cummax(1).values
     for key in extra_keys_file(trainer.config).read_text(encoding="utf-8").splitlines():
         batch[key] = 0.5 + ids % 7 / 7
+    if trainer.objective.generates and follows:
+        batch = rollouts.with_those_of(follows, trainer, Batch.of(batch))
     trainer.forward_backward(batch)
+    if trainer.objective.generates and not follows:
+        rollouts.record(trainer)
     trainer.reduce_gradients()
     named = dict(trainer.model.named_parameters())
     look(

@@ -3,14 +3,17 @@
 import dataclasses
 import fnmatch
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
-from minitrain.config import Config, with_settings
+from minitrain.config import METHODS, Config, with_settings
 from minitrain.config.load import REPLACES
+from minitrain.config.methods import Trial
 from minitrain.config.schema import (
     ActivationCheckpointConfig,
     CheckpointConfig,
@@ -25,11 +28,16 @@ from minitrain.config.schema import (
     ValidationConfig,
 )
 from minitrain.data.corpus import MANIFEST, VERSION, Corpus, write_arrays
+from minitrain.guards.probe import randomize
+from minitrain.hf.load import hf_pieces
+from minitrain.hf.stored import SINGLE_FILE
 from minitrain.ingest.record_format import RecordFormat, find_record_format
 from minitrain.ingest.tokenizer import BYTES
 from minitrain.models import Decoder
 from minitrain.models.choose import built_in, find_spec
+from minitrain.models.config import DecoderConfig
 from minitrain.models.decoder import count_parameters
+from minitrain.models.info import hf_config
 from minitrain.optim.groups import assign_groups
 from minitrain.parallel import ParallelDims
 from minitrain.parallel.dims import KEYS
@@ -77,10 +85,12 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
     )
     np.save(dataset := folder / "tokens.npy", tokens)
     if records := find_record_format(config):
-        dataset, vocab_size = folder / "records", architecture.vocab_size
-        _write_records(dataset, records, STEPS * sequences, seq_len, vocab_size)
+        dataset = folder / "records"
 
     architecture = dataclasses.replace(architecture, token_ids={})
+    other = partial(_write_random_model, folder / "other", model, architecture)
+    for method in METHODS:
+        settings |= method.trial(config, Trial(seq_len, architecture.vocab_size, other))
     name = model.custom_name or next(
         x for x in built_in() if find_spec(x).flavors is model.spec.flavors
     )
@@ -117,7 +127,22 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
     if architecture.num_hidden_layers < model.config.num_hidden_layers:
         unfrozen = with_settings(bare, settings | {"training.freeze": []})
         settings |= _patterns_that_match(config, full_model(unfrozen, torch.float32))
-    return with_settings(bare, settings), notes
+    trial = with_settings(bare, settings)
+    if records:
+        room = seq_len - records.reserved(trial)
+        _write_records(dataset, records, STEPS * sequences, room, architecture.vocab_size)
+    return trial, notes
+
+
+def _write_random_model(folder: Path, like: Decoder, architecture: DecoderConfig) -> str:
+    model = like.plain_copy(architecture)
+    model.custom_name = like.custom_name
+    randomize(model, 1)
+    pieces = (hf_pieces(model, name, x.detach()) for name, x in model.tensors().items())
+    folder.mkdir()
+    save_file({name: x for own in pieces for name, x in own}, folder / SINGLE_FILE)
+    (folder / "config.json").write_text(json.dumps(hf_config(model)))
+    return str(folder)
 
 
 def _write_records(

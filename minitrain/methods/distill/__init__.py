@@ -1,0 +1,1 @@
+"""Knowledge distillation, on fixed data or on the student's own completions."""
