@@ -18,7 +18,7 @@ import torch
 from benchmarks.speed.data import write_data
 from benchmarks.speed.race import race
 from benchmarks.speed.report import table
-from benchmarks.speed.workloads import PEERS, TUNING, Case, shape
+from benchmarks.speed.workloads import ON_POLICY, PEERS, TUNING, Case, shape
 from minitrain.tools.arguments import count
 
 TRAINERS = ("minitrain", *dict.fromkeys(itertools.chain(*PEERS.values())))
@@ -57,8 +57,8 @@ def parse(cuda: bool) -> argparse.Namespace:
     add("overrides", nargs="*", help="for example: -- --optimizer.state_dtype float8")
     args = parser.parse_args()
     for ranks in args.ranks:
-        if ranks > 1 and set(TUNING) & set(args.workload):
-            parser.error("lora and dpo are measured with --ranks 1")
+        if ranks > 1 and {*TUNING, *ON_POLICY} & set(args.workload):
+            parser.error("the workloads that TRL runs are measured with --ranks 1")
         if (args.rows or ranks) % ranks:
             parser.error(f"--rows must be a multiple of the {ranks} ranks")
         if cuda and ranks > torch.cuda.device_count():
@@ -93,6 +93,8 @@ def contenders(args: argparse.Namespace, workload: str) -> list[str]:
 def usual_rows(workload: str, ranks: int, cuda: bool) -> int:
     if workload in TUNING:
         return (14 if workload == "lora" else 6) * (4 if cuda else 1)
+    if workload in ON_POLICY:
+        return (2 if workload == "grpo" else 8) * (4 if cuda else 1)
     if workload == "masks":
         return ranks
     return 2 * ranks if cuda else math.lcm(8, ranks)

@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.speed.workloads import SMOLLM2, TUNING, Case
+from benchmarks.speed.workloads import (
+    COMPLETION_TOKENS,
+    ON_POLICY,
+    PROMPT_TOKENS,
+    SMOLLM2,
+    TUNING,
+    Case,
+)
 
 BATCHES = 64  # in a file for pretraining, after which it repeats
 WORDS = ("the", "river", "runs", "past", "an", "old", "mill", "and", "we", "follow", "it", "home")
@@ -37,12 +44,24 @@ def write_data(case: Case) -> Work:
             records = [{"prompt": p, "chosen": a, "rejected": b} for p, a, b in columns]
         _write_records(case, records)
         return _tuning_work(records)
+    if case.workload in ON_POLICY:  # each word is one token
+        texts = (
+            "".join(f" {x}" for x in random.choice(WORDS, PROMPT_TOKENS))
+            for _ in range(BATCHES * case.rows)
+        )
+        _write_records(case, [{"prompt": text} for text in texts])
+        return Work(case.rows * ON_POLICY[case.workload] * COMPLETION_TOKENS, None)
     if case.workload == "masks":  # one token for each byte
         sizes = lengths(256, BATCHES * tokens // 256, case.seq_len)
         _write_records(case, [{"text": " ".join(random.choice(WORDS, n))[:n]} for n in sizes])
     else:
         np.save(case.data, random.integers(case.sizes["vocab_size"], size=BATCHES * tokens + 1))
     return Work(tokens, tokens * case.flops_per_token() if case.is_counted else None)
+
+
+def distinct_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """GRPO's reward."""
+    return [len(set(ids)) / len(ids) for ids in completion_ids]
 
 
 def _write_records(case: Case, records: list[Any]) -> None:

@@ -57,6 +57,9 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNING = ("lora", "dpo")
 """These adapt SMOLLM2, and a step is one pass over their data."""
 LORA_RANK = 8
+ON_POLICY = {"grpo": 8, "distill": 1}
+"""These train all of SMOLLM2 on so many completions of each prompt. TRL distils on only one."""
+TEACHER, PROMPT_TOKENS, COMPLETION_TOKENS = "HuggingFaceTB/SmolLM2-135M", 128, 32
 PEERS = {
     "dense": ("transformers", "torchtitan"),
     "moe": ("transformers", "torchtitan"),
@@ -65,6 +68,8 @@ PEERS = {
     "muon": ("torch_muon",),
     "lora": ("trl", "trl_packed"),
     "dpo": ("trl",),
+    "grpo": ("trl",),
+    "distill": ("trl",),
 }
 LEARNING_RATE = 3e-4
 
@@ -74,6 +79,8 @@ def shape(workload: str, scale: str) -> tuple[dict[str, Any], int]:
     column = SCALES.index(scale)
     if workload in TUNING:
         return {}, 512
+    if workload in ON_POLICY:
+        return {}, PROMPT_TOKENS + COMPLETION_TOKENS
     sizes = {key: values[column] for key, values in SIZES[workload].items()}
     seq_len = SEQ_LEN[column] * (8 if workload == "masks" else 1)
     return sizes | COMMON | (COMMON_MOE if workload == "moe" else {}), seq_len
@@ -103,7 +110,7 @@ class Case:
 
     @property
     def data(self) -> Path:
-        is_text = self.workload in (*TUNING, "masks")
+        is_text = self.workload in (*TUNING, *ON_POLICY, "masks")
         return self.folder / ("records.jsonl" if is_text else "tokens.npy")
 
     @property

@@ -9,7 +9,16 @@ import torch
 
 import minitrain
 from benchmarks.speed.contenders import Loop
-from benchmarks.speed.workloads import LEARNING_RATE, LORA_RANK, SMOLLM2, TUNING, Case
+from benchmarks.speed.workloads import (
+    COMPLETION_TOKENS,
+    LEARNING_RATE,
+    LORA_RANK,
+    ON_POLICY,
+    SMOLLM2,
+    TEACHER,
+    TUNING,
+    Case,
+)
 from minitrain import Config, Trainer, load_config
 
 
@@ -28,7 +37,10 @@ def build(case: Case, compiled: bool) -> Loop:
         "lr_scheduler.warmup_steps": 0,
         "compile.enable": compiled,
     }
-    settings |= _tuning(case) if case.workload in TUNING else _pretraining(case)
+    if case.workload in ON_POLICY:
+        settings |= _on_policy(case)
+    else:
+        settings |= _tuning(case) if case.workload in TUNING else _pretraining(case)
     config = _config(case, settings)
     if case.workload == "lora":  # a step takes all the sequences that the conversations fill
         (source,) = _load_data(config).sources
@@ -72,6 +84,21 @@ def _tuning(case: Case) -> dict[str, Any]:
         "model.from_pretrained": SMOLLM2,
         "lora.rank": LORA_RANK,
         "training.local_batch_size": 1 if case.device == "cpu" else case.rows,
+    }
+
+
+def _on_policy(case: Case) -> dict[str, Any]:
+    own: dict[str, Any] = {"distill.teacher": TEACHER, "distill.on_policy": True}
+    if case.workload == "grpo":
+        own = {"grpo.reward_funcs": "benchmarks.speed.data:distinct_tokens"}
+    # On a CPU, a microbatch has 8 completions for GRPO and 4 for distillation, here as in TRL.
+    return own | {
+        "objective.name": case.workload,
+        "model.from_pretrained": SMOLLM2,
+        "optimizer.lr": 1e-6,
+        "rollout.num_generations": ON_POLICY[case.workload],
+        "rollout.max_completion_length": COMPLETION_TOKENS,
+        "training.local_batch_size": case.rows // 2,
     }
 
 

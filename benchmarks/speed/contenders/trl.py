@@ -5,11 +5,13 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig
 
-from benchmarks.speed.contenders import Loop
-from benchmarks.speed.workloads import LEARNING_RATE, LORA_RANK, SMOLLM2, Case
+from benchmarks.speed.contenders import Loop, trl_on_policy
+from benchmarks.speed.workloads import LEARNING_RATE, LORA_RANK, ON_POLICY, SMOLLM2, Case
 
 
 def build(case: Case, compiled: bool, packing: bool = False) -> Loop:
+    if case.workload in ON_POLICY:
+        return trl_on_policy.build(case, compiled)
     settings = {
         "output_dir": str(case.folder / "trl"),
         "model_init_kwargs": {"dtype": case.dtype, "attn_implementation": "sdpa"},

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,7 +65,7 @@ class TopK:
         """Fail at start-up, and not in the step that meets a new document."""
         if self.vocab_size > vocab_size:
             raise DataError(f"{self} has {self.vocab_size} ids, the student {vocab_size}. {AGAIN}")
-        others = [x for x in sources if x.digest(vocab_size) not in self._manifest["sources"]]
+        others = [x for x in sources if _digest(x, vocab_size) not in self._manifest["sources"]]
         for batch in _batches(others, 64, vocab_size):
             list(self._find(batch))
 
@@ -139,7 +140,7 @@ def write(config: Config, teacher: Engine, sources: list[Samples], sizes: tuple[
                     "vocab_size": sizes[1],
                     "labels": rows,
                 }
-                manifest["sources"] = [samples.digest(sizes[0]) for samples in sources]
+                manifest["sources"] = [_digest(samples, sizes[0]) for samples in sources]
                 (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
                 stack_.close()
     logger.info(f"Wrote the top {k} of {rows:,} tokens to {settings.top_k_folder}.")
@@ -175,6 +176,10 @@ def _best(candidates: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return ids, torch.cat([best, rest.clamp(min=1e-30)], -1).log()
 
 
+def _digest(samples: Samples, vocab_size: int) -> str:
+    return f"{samples.digest(vocab_size)} {samples.seq_len} {samples.masked}"
+
+
 def _batches(sources: list[Samples], size: int, vocab_size: int) -> Iterator[Batch]:
     for samples in sources:
         for first in range(0, samples.count, size):
@@ -186,7 +191,7 @@ def _documents(batch: Batch) -> Iterator[tuple[int, np.ndarray, int]]:
     """For each document with a label: its row, its labels' columns, and a hash of all it sees."""
     every_id, has_label = batch["input_ids"].numpy(), (batch["labels"] >= 0).numpy()
     for row, (ids, labelled) in enumerate(zip(every_id, has_label)):
-        starts = np.flatnonzero(batch["positions"][row] == 0) if "positions" in batch else []
+        starts: Any = np.flatnonzero(batch["positions"][row] == 0) if "positions" in batch else []
         for begin, end in pairwise(np.unique([0, *starts, len(ids)])):
             if len(columns := begin + np.flatnonzero(labelled[begin:end])):
                 seen = slice(begin, columns[-1] + 1)

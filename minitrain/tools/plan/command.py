@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 
-from minitrain.checkpoint.overlay import packed_tensors
 from minitrain.checkpoint.state import count_bytes, declare_tensors
 from minitrain.config import Config, load_config, with_settings
 from minitrain.config.load import settings_in
@@ -37,11 +36,11 @@ from minitrain.tools.plan.memory import (
     layout_of,
 )
 from minitrain.tools.plan.parts import Layout, ModelParts
+from minitrain.tools.plan.sampling import copy_bytes
 from minitrain.tools.plan.search import EXACT_NUMERICS, USABLE_MEMORY, Search
 from minitrain.tools.plan.speed import DEVICES, Hardware
 from minitrain.tools.plan.traffic import AxisGroup, most_traffic
 from minitrain.training.build.defaults import report_idle_keys
-from minitrain.training.objective import build_objective
 
 MOST_LAYOUTS, MOST_BYTES = 100, 2**50
 LIMITS = {
@@ -61,7 +60,6 @@ def main(arguments: list[str]) -> None:
     hardware = _hardware(options, parts.dtype)
     groups = assign_groups(parts.model, config.optimizer)
     build_optimizer(dict(parts.model.named_parameters()), groups, config.optimizer)
-    build_objective(config)
     info = parts.info
     _report_idle_keys(parts, groups)
     if hardware and options.search:
@@ -96,12 +94,11 @@ def main(arguments: list[str]) -> None:
             f"\nThe async save also keeps {in_bytes(memory.save_copy)} of pinned host memory for "
             f"this rank, or {in_bytes(ranks * memory.save_copy)} on a host of {ranks} like it."
         )
-    if config.validation.prompts and (
-        world_size > layout.dims.replicate or parts.dtype.itemsize < 4
-    ):
-        held = {**info.parameters, **packed_tensors(info)}.values()
-        copy = in_bytes(sum(x.numel() * min(x.itemsize, parts.dtype.itemsize) for x in held))
-        print(f"\nBetween steps, validation.prompts needs a full copy of {copy} on each rank.")
+    if config.validation.prompts and (copy := copy_bytes(parts, layout)):
+        print(
+            f"\nBetween steps, validation.prompts needs a full copy of {in_bytes(copy)} "
+            "on each rank."
+        )
     if room := hardware.memory if hardware else options.device_memory:
         _show_fit(parts, layout, memory.total, room)
     _show_assumptions(parts, hardware)
@@ -267,6 +264,7 @@ def _memory_table(memory: Memory, on_cpu: bool) -> str:
     if on_cpu and memory.save_copy:
         exact["async save"] = memory.save_copy
     rows = [(name, size, f"{size:,} bytes") for name, size in exact.items()]
+    rows += [(name, size, "estimate") for name, size in memory.objective.items()]
     rows += [
         ("activations", memory.activations, "estimate; assumes balanced routing, no compiling"),
         (
@@ -280,6 +278,11 @@ def _memory_table(memory: Memory, on_cpu: bool) -> str:
 
 
 def _show_fit(parts: ModelParts, layout: Layout, needed: int, room: int) -> None:
+    if parts.generates and (copy := copy_bytes(parts, layout)) > room:
+        raise ConfigError(
+            f"To sample, each rank needs a full copy of the model, {in_bytes(copy)}, and a device "
+            f"has {in_bytes(room)}. No mesh helps with that: use a smaller model."
+        )
     if needed <= room:
         print(f"\nIt fits in {in_bytes(room)}, with about {in_bytes(room - needed)} to spare.")
         if needed > USABLE_MEMORY * room:

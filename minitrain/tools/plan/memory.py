@@ -1,8 +1,8 @@
 """One rank's memory: what it holds for good, and the peak of a step on top of that."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from minitrain.config import Config
@@ -12,6 +12,7 @@ from minitrain.parallel import ParallelDims
 from minitrain.parallel.pipeline import plan_stages
 from minitrain.parallel.schedule import Pass, program
 from minitrain.tools.plan.parts import Layout, ModelParts, Part, Unit
+from minitrain.tools.plan.sampling import cache_bytes, copy_bytes
 from minitrain.tools.plan.trace import fake_mesh
 from minitrain.training.build.model import full_model, shard
 
@@ -34,6 +35,8 @@ class Memory:
     """The peak. Gradients may grow only as activations go, so it can be less than the sum."""
     save_copy: int = 0
     """What an async save keeps in host memory. It is part of `total` only on a CPU."""
+    objective: Mapping[str, int] = field(default_factory=dict)
+    """What the objective adds, such as a teacher. The sampler's is held only before the passes."""
 
 
 def layout_of(parts: ModelParts, config: Config, world_size: int) -> Layout:
@@ -71,7 +74,16 @@ def exact_memory(parts: ModelParts, layout: Layout, rank: int) -> Memory:
     copy = saved + optimizer if is_async else 0
     total = guess.total - guess.weights - guess.optimizer + weights + optimizer
     total += copy * parts.on_cpu
-    return Memory(weights, gradients, optimizer, guess.activations, guess.working, total, copy)
+    return Memory(
+        weights,
+        gradients,
+        optimizer,
+        guess.activations,
+        guess.working,
+        total,
+        copy,
+        guess.objective,
+    )
 
 
 def fullest_rank(parts: ModelParts, layout: Layout) -> tuple[int, Memory]:
@@ -90,8 +102,19 @@ def estimate_memory(parts: ModelParts, layout: Layout, rank: int) -> Memory:
     else:
         activations, moments = _in_backward(parts, layout, chunks[0])
     held, working = max((4 * trained, 0), *moments, key=sum)
-    total = int(weights + optimizer + held + working)
-    return Memory(weights, 4 * trained, optimizer, int(activations), int(working), total)
+    ranks = layout.dims.world_size // layout.dims.replicate
+    beside = {name: sharded // ranks + each for name, (sharded, each) in parts.beside.items()}
+    sampler = {}
+    if parts.generates:
+        sampler = {
+            "sampler's copy": copy_bytes(parts, layout),
+            "KV cache": cache_bytes(parts, layout),
+        }
+    peak = max(held + working, sum(sampler.values()))
+    total = int(weights + optimizer + sum(beside.values()) + peak)
+    return Memory(
+        weights, 4 * trained, optimizer, int(activations), int(working), total, 0, beside | sampler
+    )
 
 
 # The bytes of activations and sharded gradients at some moment of a step, and of all else.

@@ -48,7 +48,7 @@ from minitrain.training.batch import BatchPlan
 from minitrain.training.build.cpu import add_cpu_kernels
 from minitrain.training.build.model import full_model
 from minitrain.training.build.seams import Seams
-from minitrain.training.objective import sequence_width
+from minitrain.training.objective import build_objective, sequence_width
 
 # Forward and backward make three matmuls of each weight. `op` redoes half of forward's.
 WORK = {"none": 1, "op": 7 / 6, "full": 4 / 3}
@@ -131,6 +131,10 @@ class ModelParts:
         self.on_cpu, self.exact = config.job.device == "cpu", config.training.is_bitwise
         self.seams = Seams.of(config)
         self.info = ModelInfo.of(model, config.training.seq_len)
+        self.width = sequence_width(config, self.info.shares_prompts and not model.is_custom)
+        """The most tokens of a sequence that the model is given."""
+        objective = build_objective(config)
+        self.generates, self.beside = objective.generates, objective.memory(self.info, self.dtype)
         self.unsaved = self.info.base_names if config.model.from_pretrained else ()
         """LoRA's pretrained base, which checkpoints leave out."""
         groups = assign_groups(model, config.optimizer)
@@ -217,13 +221,13 @@ class ModelParts:
 
     def hidden_bytes(self, dims: ParallelDims, sequences: int) -> int:
         """Of the hidden states between two blocks."""
-        tokens = sequences * sequence_width(self.config) // (dims.cp * dims.tp)
+        tokens = sequences * self.width // (dims.cp * dims.tp)
         return tokens * self.model.config.hidden_size * self.dtype.itemsize
 
     def carried_bytes(self, dims: ParallelDims, sequences: int, layer: int | None = None) -> int:
         """Of those, and of what blocks have passed on, before that layer or where it is most."""
         passed = self._passed(dims.tp)
-        tokens = sequences * sequence_width(self.config) // (dims.cp * dims.tp)
+        tokens = sequences * self.width // (dims.cp * dims.tp)
         elements = tokens * (max(passed) if layer is None else passed[layer])
         return self.hidden_bytes(dims, sequences) + elements * self.dtype.itemsize
 
@@ -258,7 +262,7 @@ class ModelParts:
         model, size = self.model, self.dtype.itemsize
         units = () if model.ends_with_embedding else self._units("head", dims)
         uses, hidden = 1 + model.extra_predictions, self.hidden_bytes(dims, sequences)
-        tokens = sequences * sequence_width(self.config) // dims.cp
+        tokens = sequences * self.width // dims.cp
         ids = math.ceil(model.config.vocab_size / dims.tp)
         elements = ids * model.config.hidden_size
         trained = elements * model.lm_head.weight.requires_grad
@@ -306,7 +310,7 @@ class ModelParts:
             "cp": (cp_passes * share * traded * (1 - 1 / dims.cp), cp_calls),
             "ep": (2 * ep_passes * dims.etp * routed * (1 - 1 / senders), ep_calls),
         }
-        flops = 6 * multiply_adds * share * sequence_width(self.config) * WORK[recompute]
+        flops = 6 * multiply_adds * share * self.width * WORK[recompute]
         return Part(units, False, kept, peak, flops, sent)
 
     def _count_block(self, kind: int, tp: int) -> tuple[int, float]:
@@ -328,7 +332,7 @@ class ModelParts:
     def _attention_cost(self, number: int) -> int:
         config = self.model.config
         like = self.model.extra_blocks.get(number, number)
-        return config.attention_cost(like, sequence_width(self.config))
+        return config.attention_cost(like, self.width)
 
     def _units(self, name: int | str, dims: ParallelDims) -> tuple[Unit, ...]:
         return self._shards(name, dims.fsdp, dims.tp, dims.ep, dims.etp)
@@ -357,7 +361,10 @@ class ModelParts:
 
     def _trace(self, tp: int, recompute: Recompute) -> dict[int, Trace]:
         with self._tp_model(tp) as model:
-            return {n: trace_block(model, n, self.config, recompute) for n, _ in model.blocks()}
+            return {
+                n: trace_block(model, n, self.config, self.width, recompute)
+                for n, _ in model.blocks()
+            }
 
     def _weigh(self, tp: int) -> dict[int | str, list[Weight]]:
         with self._tp_model(tp) as model:

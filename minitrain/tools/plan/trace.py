@@ -23,7 +23,6 @@ from minitrain.nn.mixer import mixers_of
 from minitrain.parallel import Mesh, ParallelDims, activation_checkpoint
 from minitrain.shards import local
 from minitrain.training import Reducer
-from minitrain.training.objective import sequence_width
 
 Recompute = Literal["none", "op", "full"]
 
@@ -66,7 +65,9 @@ def expert_parameters(module: nn.Module) -> set[Tensor]:
     return {p for part in module.modules() if isinstance(part, Experts) for p in part.parameters()}
 
 
-def trace_block(model: Decoder, number: int, config: Config, recompute: Recompute) -> Trace:
+def trace_block(
+    model: Decoder, number: int, config: Config, tokens: int, recompute: Recompute
+) -> Trace:
     """`model` is sharded by TP, in a fake world. The block is of no use afterwards."""
     block = model.model.layers[str(number)]
     trace, dtype, tp = Trace(), planned_dtype(config), model.sequence_shard.tp
@@ -96,7 +97,7 @@ def trace_block(model: Decoder, number: int, config: Config, recompute: Recomput
     elif recompute == "full":
         activation_checkpoint.checkpoint_block(block)
 
-    tokens, width = sequence_width(config), model.config.hidden_size
+    width = model.config.hidden_size
     _give_fake_tensors(block, shapes_only := torch_private.shapes_only(), dtype)
     with shapes_only:
         trained = [parameter for parameter in block.parameters() if parameter.requires_grad]

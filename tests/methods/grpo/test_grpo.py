@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,9 @@ import torch
 
 from minitrain import CheckpointError, ConfigError, DataError, Trainer, load_config
 from minitrain.tools import evaluate, plan, preview
-from tests import rollouts
+from tests import harness, rollouts
 from tests.families import FAMILIES
-from tests.harness import command, flags, layout, make_trainer, on_ranks, rows, train
+from tests.harness import command, flags, layout, make_trainer, message_of, on_ranks, rows, train
 from tests.rollouts import GENERATIONS, LONGEST, PROMPTS, drawn, gradients, grpo, logged, records
 
 
@@ -111,7 +112,8 @@ def test_gradients_equal_those_of_trl_on_the_same_rollouts(folder, tmp_path, opt
     sampled, theirs = logged(settings, 2), {}
     arguments = trl.GRPOConfig(
         tmp_path, max_steps=1, per_device_train_batch_size=GENERATIONS,
-        gradient_accumulation_steps=PROMPTS, num_generations=GENERATIONS, max_completion_length=LONGEST,
+        gradient_accumulation_steps=PROMPTS, num_generations=GENERATIONS,
+        max_completion_length=LONGEST,
         temperature=rollouts.TEMPERATURE, reward_weights=[1.0, 0.5], shuffle_dataset=False,
         max_grad_norm=0, save_strategy="no", report_to=[], use_cpu=True, bf16=False,
         gradient_checkpointing=False, **options,
@@ -273,13 +275,18 @@ def test_another_runs_rollouts_are_set_aside(folder):
     assert list(map(json.loads, kept)) == first != logged(settings, 1)
 
 
-def test_plan_counts_the_samplers_copy_and_refuses_one_that_does_not_fit(capsys):
+def test_plan_counts_the_samplers_copy_and_refuses_one_that_does_not_fit():
     settings = {"model.flavor": "70B", "objective.name": "grpo", "grpo.reward_funcs": "length"}
-    arguments = [*flags(settings | {"training.local_batch_size": 1}), "--world-size=256"]
-    plan.main(arguments)
-    assert "131.42 GiB" in capsys.readouterr().out  # 70,553,706,496 parameters in bfloat16
-    with pytest.raises(ConfigError, match=r"full copy of the model, 131\.42 GiB"):
-        plan.main([*arguments, "--device=H100"])
+    arguments = [
+        *flags(settings | {"training.local_batch_size": 1}),
+        "--world-size=256",
+        "--device=H100",
+    ]
+    [(message, output)] = on_ranks(1, harness.logged, message_of, plan.main, arguments)
+    # 70,553,706,496 parameters in bfloat16.
+    assert (
+        re.search(r"sampler's copy +131\.42 GiB", output) and "131.42 GiB, and a device" in message
+    )
 
 
 def three_steps(settings):
