@@ -181,7 +181,8 @@ def _shared_blocks(
             is_seen = F.pad(visible.any(0), (0, -keys % _KEY_STEP)).view(-1, _KEY_STEP).any(1)
             seen = is_seen.repeat_interleave(_KEY_STEP)[:keys].nonzero()[:, 0]
             mask = q.new_zeros(len(visible), len(seen)).masked_fill_(~visible[:, seen], -torch.inf)
-            chosen = slice(keys) if len(seen) == keys else seen  # a slice copies nothing
+            first = int(seen[0])
+            chosen = slice(first, keys) if len(seen) == keys - first else seen  # a slice is no copy
             yield (sequence, every, rows), (sequence, every, chosen), mask[None, None]
 
 

@@ -1,8 +1,8 @@
 """Fused linear cross-entropy: the output projection and the loss in one, chunk by chunk.
 
 Logits are by far a step's largest tensor, so they never exist for the full microbatch. For the
-next-token loss, each chunk's gradients are computed on the spot. For any other use of the
-log-probabilities, backward computes each chunk's logits again.
+next-token loss, each chunk's gradients are computed on the spot, as they are for a frozen head. For
+any other use of the log-probabilities, backward computes each chunk's logits again.
 """
 
 from collections.abc import Callable, Mapping
@@ -56,9 +56,11 @@ class OutputHead(nn.Linear):
             hidden, tokens = hidden.index_select(0, kept), {k: x[kept] for k, x in tokens.items()}
 
         softmax, fused = _Softmax(self, tokens, request), None
-        is_plain = request.fused and not (request.extras or request.changes_logits)
-        if is_plain and torch.is_grad_enabled() and self._is_matmul():
+        is_plain = torch.is_grad_enabled() and not (request.extras or request.changes_logits)
+        if is_plain and self._is_matmul() and request.fused:
             fused, *results = _Fused.apply(hidden, self.weight, softmax)
+        elif is_plain and self._is_matmul() and not self.weight.requires_grad:
+            results = _Frozen.apply(hidden, self.weight, softmax)
         else:
             results = _Recomputed.apply(hidden, softmax, *self.parameters())
 
@@ -209,6 +211,33 @@ class _Fused(torch.autograd.Function):
         grads, ctx.grads, grad_loss = ctx.grads, None, grad_sums[0]
         scaled = (None if grad is None else grad.mul_(grad_loss).to(ctx.dtype) for grad in grads)
         return *scaled, None
+
+
+class _Frozen(torch.autograd.Function):
+    """Any loss only scales each token's gradient, so forward makes that and backward no logits."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, softmax: _Softmax) -> tuple[Tensor, ...]:
+        head, slopes = softmax.head, torch.empty_like(hidden)  # of each token's cross-entropy
+        for chunk in softmax.chunks:
+            logits = head.linear_fn(hidden[chunk], weight)  # [chunk, V]
+            ids, is_local = softmax.columns(chunk, logits)
+            at_target, total = softmax.add_(chunk, logits)
+            tokens = torch.arange(len(logits), device=logits.device)[:, None]
+            logits[tokens, ids] = (at_target - total * is_local).type_as(logits)
+            slopes[chunk] = head.matmul_fn(logits, weight) * (softmax.has_label[chunk] / total)
+            del logits  # or two chunks would be alive at once
+        ids, is_local = softmax.columns(slice(None), weight.T)
+        ctx.save_for_backward(slopes, weight, ids[:, 0], is_local, softmax.has_label)
+        return softmax.results()
+
+    @staticmethod
+    def backward(ctx: Any, grad_log_probs: Tensor, grad_logsumexp: Tensor) -> tuple:
+        slopes, weight, ids, is_local, has_label = ctx.saved_tensors
+        # The log-sum-exp is the cross-entropy plus the label's logit.
+        of_label = weight[ids] * grad_logsumexp[:, None].where(is_local, 0)
+        of_all = slopes * (grad_logsumexp - grad_log_probs)[:, None].where(has_label, 0)
+        return (of_all + of_label).type_as(slopes), None, None
 
 
 class _Recomputed(torch.autograd.Function):

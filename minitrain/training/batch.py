@@ -98,13 +98,18 @@ class BatchPlan:
         width: Callable[[int], int],
         packs: bool,
     ) -> list[Microbatch]:
-        """`parts` of a global batch, each without the padding and the prompts that it repeats."""
+        """`parts` of `batch`, each without the padding and the prompts that it repeats."""
         least = sharing.longest(batch, by_mask) if self.has_one_shape else 0
-        found = (
-            sharing.shortened(part.padded, by_mask, lambda n: width(max(n, least)), packs)
-            for part in parts
-        )
-        return [part._replace(padded=x, places=at) for part, (x, at) in zip(parts, found)]
+
+        def shortened(part: Microbatch) -> Microbatch:
+            ids = part.padded["input_ids"]
+            most = ids.numel() if packs else ids.shape[1]
+            short, places = sharing.shortened(
+                part.padded, by_mask, lambda n: min(width(max(n, least)), most), packs
+            )
+            return part._replace(padded=short, places=places)
+
+        return list(map(shortened, parts))
 
     def describe(self) -> str:
         size = self.global_batch_size

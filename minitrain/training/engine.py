@@ -159,7 +159,9 @@ class Engine:
         parts = self.plan.split(batch, self.mesh.dp_rank)
         if key:
             parts = [part.with_random_bits(key[0], f"batch {key[1:]}") for part in parts]
-        may_share = objective.shares_prompts and batch.is_global and "positions" in batch
+        # A bitwise run takes its one width from the global batch.
+        has_width = batch.is_global or not self.config.training.is_bitwise
+        may_share = objective.shares_prompts and has_width and "positions" in batch
         if not may_share or self._may_read_any_token:
             return parts
         # Each width costs a compilation. On a GPU, attention with a mask is always compiled.

@@ -49,6 +49,21 @@ def test_only_tokens_with_labels_get_logits(tokens, share, fused):
     assert_close(*(torch.autograd.grad(loss, [x, head.weight]) for loss in losses))
 
 
+@given(st.integers(1, 700))
+@settings(max_examples=15, derandomize=True, deadline=None)
+def test_a_frozen_head_makes_its_logits_once_for_any_loss(tokens):
+    torch.manual_seed(tokens)
+    head, x = OutputHead(8, 20).requires_grad_(False), torch.randn(2, tokens, 8, requires_grad=True)
+    labels = torch.randint(20, (2, tokens)).masked_fill(torch.rand(2, tokens) < 0.3, -100)
+    logits, projected = head(x), []
+    expected = -F.cross_entropy(logits.mT, labels, reduction="none"), logits.logsumexp(-1)
+    head.linear_fn = lambda rows, *rest: projected.append(len(rows)) or F.linear(rows, *rest)
+    factors = torch.randn(2, 2, tokens)
+    found = torch.autograd.grad(predict(head, x, labels)[:2], x, [*factors])
+    assert_close(found, torch.autograd.grad(expected, x, [*(factors * (labels >= 0))]))
+    assert sum(projected) == 2 * tokens
+
+
 def test_a_count_of_labels_that_is_too_low_is_refused():
     with pytest.raises(ValueError, match="given 200 labels, but most_labels = 3"):
         predict(OutputHead(8, 20), torch.ones(1, 200, 8), torch.ones(1, 200).long(), most_labels=3)

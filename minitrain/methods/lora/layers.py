@@ -1,7 +1,7 @@
 """LoRA (arXiv 2106.09685): a frozen weight W acts as W + scale B A, with A [r, in] and B [out, r].
 
-An adapted layer keeps its own class and `forward`, and its parameters' names. In 16 bits a
-built-in layer is computed by `adapted_linear`, which rounds the sum and not its terms.
+An adapted layer keeps its own class and `forward`, and its parameters' names. A built-in layer is
+computed by `adapted_linear`, which in 16 bits rounds the sum and not its terms.
 """
 
 import math
@@ -56,8 +56,8 @@ def _adapted(layer: Any, base: Callable, x: Tensor, keys: Tensor | None) -> Tens
         first = _first_unit(width, layer.in_features, shard.tp_rank, shard.tp)
         low = layer.lora_dropout.linear(rows, layer.lora_A, keys, layer.lora_salt, first)
     low, b = layer.lora_scale * low, layer.lora_B  # [N, r]
-    if x.itemsize > 2 or not layer.is_plain_matmul:
-        # With B stored as [r, out], a CPU's BLAS is five times as fast on both its gradients.
+    has_own_kernel = x.itemsize > 2 and getattr(layer, "linear_fn", F.linear) is not F.linear
+    if has_own_kernel or not layer.is_plain_matmul:
         return base(x) + (low @ b.T.contiguous()).view(*x.shape[:-1], len(b))
     out = _rounded_once(rows, layer.weight, low, b).view(*x.shape[:-1], len(b))
     return out if layer.bias is None else out + layer.bias

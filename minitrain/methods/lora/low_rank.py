@@ -1,4 +1,4 @@
-"""x W^T + low B^T in 16 bits, rounded once, and the same for a W in NF4.
+"""x W^T + low B^T in one pass, rounded once, and the same for a W in NF4.
 
 A young adapter's term is below the last digit of x W^T, so added to the rounded product it is lost.
 Here it joins the matmul's float32 sum. This is a custom op because torch.compile may split an
@@ -23,6 +23,8 @@ def adapted_linear(
 ) -> Tensor:
     """`x` is [N, in], `weight` [out, in], `low` [N, r] and `b` [out, r]. For experts both weights
     are stacks, and expert `e` has the rows up to `ends[e]`."""
+    if ends is None and x.itemsize > 2:  # nothing is lost, and in this order a CPU is faster
+        return (x @ weight.T).addmm_(low, b.T)
     if ends is None:
         return (low @ b.T).addmm_(x, weight.T)
     if not gpu.holds(x):
@@ -46,11 +48,18 @@ def outer(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
     return left.T @ right if ends is None else grouped_outer(left, right, ends)
 
 
+def _factor_gradients(grad: Tensor, low: Tensor, b: Tensor, ends: Tensor | None) -> tuple:
+    if ends is not None:
+        return times(grad, b, ends), outer(grad, low, ends)
+    # With the rank as the outer dimension, a CPU's BLAS is five times as fast.
+    return F.linear(grad, b.T.contiguous()), (low.T @ grad).T.contiguous()
+
+
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, low, b, ends = ctx.saved_tensors
-    ways = (times, weight), (outer, x), (times, b), (outer, low)
-    needs = ctx.needs_input_grad
-    return *(way(grad, y, ends) if need else None for (way, y), need in zip(ways, needs)), None
+    (x, weight, low, b, ends), needs = ctx.saved_tensors, ctx.needs_input_grad
+    grad_x = times(grad, weight, ends) if needs[0] else None
+    grad_weight = outer(grad, x, ends) if needs[1] else None
+    return grad_x, grad_weight, *_factor_gradients(grad, low, b, ends), None
 
 
 adapted_linear.register_autograd(_backward, setup_context=keep_inputs)
@@ -90,4 +99,4 @@ class _Quantized(torch.autograd.Function):
             grad_x = ctx.linear_fn(grad, weight.T) if ends is None else times(grad, weight, ends)
         if low is None:
             return grad_x, None, None, None, None, None
-        return grad_x, None, times(grad, b, ends), outer(grad, low, ends), None, None
+        return grad_x, None, *_factor_gradients(grad, low, b, ends), None, None
