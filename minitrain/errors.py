@@ -23,12 +23,20 @@ class ConfigError(MinitrainError):
     """A key, a value or a model that cannot work."""
 
 
+class MeshError(ConfigError):
+    """A number of hosts that the degrees do not fit, in a job whose hosts may change."""
+
+
 class DataError(MinitrainError):
     """A dataset or tokenizer that cannot be read or does not fit the model."""
 
 
 class CheckpointError(MinitrainError):
     """State that cannot be saved or loaded as it is."""
+
+
+class StoreError(CheckpointError):
+    """An object store that does not answer."""
 
 
 class ReductionError(MinitrainError):

@@ -8,14 +8,18 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import filelock
 
 from minitrain.errors import MinitrainError
 
 
-def read_json(path: Path, error_type: type[MinitrainError]) -> dict[str, Any]:
+class Readable(Protocol):
+    def read_bytes(self) -> bytes: ...
+
+
+def read_json(path: Readable, error_type: type[MinitrainError]) -> dict[str, Any]:
     try:
         return {**json.loads(path.read_bytes())}
     except (OSError, ValueError, TypeError, RecursionError) as error:
@@ -39,7 +43,7 @@ def staged(target: Path) -> Iterator[Path]:
         _remove_abandoned(target)
         holder = Path(tempfile.mkdtemp(".partial", f".{target.name}.", target.parent))
         try:
-            with filelock.FileLock(holder / "lock"):
+            with filelock.FileLock(holder / "lock", thread_local=False):
                 yield (partial := holder / "new")
                 if partial.is_dir() and target.is_dir() and any(target.iterdir()):
                     reason = "Another process has written it meanwhile, and its files are kept"
@@ -48,6 +52,15 @@ def staged(target: Path) -> Iterator[Path]:
                     partial.replace(target)
         finally:
             _remove(holder)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder of its own, which any thread may give up. The next clears a killed one's."""
+    with staged(parent / "scratch") as folder:
+        folder.mkdir()
+        yield folder
+        shutil.rmtree(folder)
 
 
 def _remove_abandoned(target: Path) -> None:

@@ -16,7 +16,7 @@ from minitrain.checkpoint.reader import Reader
 from minitrain.checkpoint.store import is_checkpoint
 from minitrain.config import from_settings
 from minitrain.config.load import settings_in
-from minitrain.config.values import is_url
+from minitrain.config.values import is_url, without_credentials
 from minitrain.data.batch import NO_LABEL
 from minitrain.errors import CheckpointError, ConfigError
 from minitrain.guards.mixing import can_decode_with_a_cache
@@ -25,6 +25,7 @@ from minitrain.hf.latest import latest_weights, run_settings
 from minitrain.hf.load import Pretrained
 from minitrain.hf.origin import Origin
 from minitrain.hf.stored import INDEX_FILE, open_tensors
+from minitrain.hf.upload import cached_copy
 from minitrain.ingest.choose_tokenizer import OLDER_TOKENIZER_FILES, load_tokenizer
 from minitrain.ingest.tokenizer import GENERATION_CONFIG, Tokenizer, read_table
 from minitrain.models import Decoder
@@ -35,6 +36,7 @@ from minitrain.plugins import import_folder, refuse_stored
 from minitrain.runtime import hub
 from minitrain.runtime.config_json import CUSTOM_NAME, text_config
 from minitrain.runtime.device import cuda_fault
+from minitrain.runtime.remote import Folder, RemotePath, folder_at
 from minitrain.training.build.cpu import add_cpu_kernels
 from minitrain.training.build.model import full_model
 from minitrain.training.build.text import Prompt, TextGenerator, as_list, encode
@@ -58,13 +60,17 @@ def load(
 ) -> "SavedModel":
     """A run's latest weights, a checkpoint, an export, a PEFT adapter or a model on the hub.
 
+    `path` may be a URL in an object store.
     `tokenizer` is a folder or hub id, for weights that have none. `model` and `plugins` name your
     own spec and converters as `package.module:NAME`: none is imported on a folder's word. `base` is
     where an adapter's base is now. With `lazy`, no tensor is read until it is needed.
     """
     if (kind := str(dtype).removeprefix("torch.")) not in ("float32", "bfloat16"):
         raise ConfigError(f"The dtype {dtype} is neither float32 nor bfloat16.")
-    saved = SavedModel(_place(path), model, _place(base) if base else None)
+    name = os.fspath(path)
+    saved = SavedModel(
+        name if is_url(name) else _place(path), model, _place(base) if base else None
+    )
     saved.device, saved.dtype = str(device), getattr(torch, kind)
     saved.plugins = [plugins] if isinstance(plugins, str) else plugins
     saved.tokenizer_path = _place(tokenizer) if tokenizer else None
@@ -84,11 +90,15 @@ class SavedModel(TextGenerator):
 
     def __init__(self, name: str, spec: str | None = None, base: str | None = None) -> None:
         self.spec = spec
-        found = _find(given := _folder(name, CONFIG_FILES))
-        self.name = name if found == given else str(found)
+        found = _find(given := folder_at(name) if is_url(name) else _folder(name, CONFIG_FILES))
+        self.place = self.name = name if found == given else str(found)
+        """Where the weights are. `name` is that too or, for an export at a URL, its download."""
         self.checkpoint = None if _has_config(found) else Reader(found, base)
         self.run: dict[str, Any] = {} if found == given else run_settings(given)
         """The settings of the run that saved them, by dotted key, where those are known."""
+        if isinstance(found, RemotePath) and not self.checkpoint:
+            found = cached_copy(found)
+            self.name = str(found)
         self.base: str | None = None
         """The model that has the weights which an adapter leaves out."""
         self.source: str | None = self.name
@@ -118,7 +128,7 @@ class SavedModel(TextGenerator):
     def __repr__(self) -> str:
         step = self.origin.step if self.origin and not self.checkpoint else None
         when = "" if step is None else f" (step {step})"
-        return self.name + when + (f", an adapter on {self.base}" if self.base else "")
+        return self.place + when + (f", an adapter on {self.base}" if self.base else "")
 
     # ---- In this process
 
@@ -292,7 +302,9 @@ class SavedModel(TextGenerator):
 
 def _place(path: str | os.PathLike) -> str:
     if not (text := os.fspath(path)) or is_url(text):
-        raise ConfigError(f"{text!r} is no local path, nor a hub id as owner/name.")
+        raise ConfigError(
+            f"{without_credentials(text)!r} is no local path, nor a hub id as owner/name."
+        )
     return os.path.expanduser(text)
 
 
@@ -314,11 +326,11 @@ def _folder(name: str, patterns: list[str]) -> Path:
     return hub.local_folder(name, patterns, "PATH")
 
 
-def _has_config(folder: Path) -> bool:
+def _has_config(folder: Folder) -> bool:
     return any((folder / name).exists() for name in CONFIG_FILES)
 
 
-def _find(folder: Path) -> Path:
+def _find(folder: Folder) -> Folder:
     is_own = _has_config(folder) or is_checkpoint(folder)
     is_run = (folder / "config.toml").exists() and (folder / ".run_id").exists()
     found = folder if is_own and not is_run else latest_weights(folder) or folder

@@ -333,8 +333,8 @@ def command(*arguments, **variables):
     return finish(start_command(*arguments, **variables))
 
 
-def wait_until(condition, timeout=120):
+def wait_until(condition, timeout=120, pause=0.02):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        time.sleep(pause)

@@ -4,9 +4,11 @@ DCP is told where each piece lies. Asked for that, a DTensor gives wrong offsets
 FSDP shard one dimension unevenly, such as 97 over 2 and then 3 ranks.
 """
 
+import io
 import pickle
 import shutil
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -21,6 +23,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from minitrain.errors import CheckpointError, in_bytes
+from minitrain.runtime.remote import REQUEST_BYTES, REQUESTS_AT_ONCE, Folder, RemotePath
 from minitrain.shards import ShardExtent, local, shard_extent
 
 # Reading needs no other rank, which DCP takes for an oversight.
@@ -53,16 +56,46 @@ def write_pieces(pieces: Pieces, folder: Path, group: ProcessGroup) -> None:
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), process_group=group)
 
 
-def read_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
+def read_tensors(tensors: Mapping[str, Tensor], folder: Folder) -> None:
     """Fill `tensors` in place. It casts without a word, so callers compare dtypes first."""
     with explained("Reading", folder):
-        reader, planner = _Reader(folder), _LoadPlanner(pieces_of(tensors))
-        dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
+        planner = _LoadPlanner(pieces_of(tensors))
+        if isinstance(folder, RemotePath):
+            _download(planner, folder)
+        else:
+            dcp.load({}, storage_reader=_Reader(folder), planner=planner, no_dist=True)
 
 
-def read_metadata(folder: Path) -> dcp.Metadata:
+@torch.no_grad()
+def _download(planner: "_LoadPlanner", folder: RemotePath) -> None:
+    """Just the bytes that DCP's plan names. Its own reader would fetch the blocks around them."""
+    planner.metadata = metadata = read_metadata(folder)
+    items = defaultdict(list)  # by the file, start and end of their stored piece
+    for item in planner.create_local_plan().items:
+        info = metadata.storage_data[item.storage_index]
+        items[info.relative_path, info.offset, info.offset + info.length].append(item)
+    runs: list[list[tuple[str, int, int]]] = []  # of adjacent pieces, for one request each
+    for name, start, end in sorted(items):
+        is_next = runs and runs[-1][-1][::2] == (name, start)
+        if not (is_next and end - runs[-1][0][1] <= REQUEST_BYTES):
+            runs.append([])
+        runs[-1].append((name, start, end))
+    for some in (runs[n : n + REQUESTS_AT_ONCE] for n in range(0, len(runs), REQUESTS_AT_ONCE)):
+        for run, data in zip(some, folder.read_ranges([(*x[0][:2], x[-1][2]) for x in some])):
+            stream = io.BytesIO(data)
+            for name, start, end in run:
+                piece = io.BytesIO(stream.read(end - start))
+                stored = torch.load(piece, map_location="cpu", weights_only=True)
+                for item in items[name, start, end]:
+                    part = tuple(
+                        slice(n, n + k) for n, k in zip(item.storage_offsets, item.lengths)
+                    )
+                    planner.resolve_tensor(item).copy_(stored[part])
+
+
+def read_metadata(folder: Folder) -> dcp.Metadata:
     """DCP itself would take it with plain `pickle`, and open whichever files it names."""
-    with (path := folder / ".metadata").open("rb") as file:
+    with io.BytesIO((path := folder / ".metadata").read_bytes()) as file:
         try:
             metadata = _MetadataUnpickler(file).load()
             names = {info.relative_path for info in metadata.storage_data.values()}
@@ -140,7 +173,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 @contextmanager
-def explained(action: str, folder: Path) -> Iterator[None]:
+def explained(action: str, folder: Folder) -> Iterator[None]:
     try:
         yield
     except (dcp.CheckpointException, OSError) as error:
@@ -149,6 +182,8 @@ def explained(action: str, folder: Path) -> Iterator[None]:
         if isinstance(error, dcp.CheckpointException):
             rank, (cause, _) = min(error.failures.items())
             where = f" on rank {rank}" if action == "Writing" else ""
+        if isinstance(folder, RemotePath):
+            raise CheckpointError(f"{action} {folder} failed{where}: {cause}") from error
         existing = next(path for path in folder.absolute().parents if path.exists())
         free = shutil.disk_usage(existing).free
         # torch.save reports a failed write as "unexpected pos", so look at the disk ourselves.

@@ -14,8 +14,10 @@ from minitrain.checkpoint.manifest import FILE
 from minitrain.checkpoint.overlay import Overlay
 from minitrain.checkpoint.resume import ResumePoint
 from minitrain.config import METHODS
+from minitrain.config.values import is_url
 from minitrain.errors import CheckpointError, ConfigError
 from minitrain.runtime import hub
+from minitrain.runtime.remote import folder_at
 
 Tables = Mapping[str, Mapping[str, Any]]
 _BASE, _CHECKPOINT = "model.from_pretrained", "checkpoint.initial_load_path"
@@ -35,7 +37,7 @@ def require_same(config: Tables, start: ResumePoint) -> None:
         is_local = Path(name).expanduser().exists()
         if (name == before.get(key) and not is_local) or (manifest.base and key == _BASE):
             continue  # a branch on the hub may move, and a frozen base has a check of its own
-        is_this_one = Path(name).expanduser().resolve() == start.folder.resolve()
+        is_this_one = folder_at(name).resolve() == start.folder.resolve()
         if is_this_one and not config["checkpoint"]["initial_load_model_only"]:
             continue
         was = manifest.inputs.get(key) or (key in before and _fingerprint(key, before[key]))
@@ -79,6 +81,8 @@ def _names(config: Tables) -> dict[str, str]:
 def _fingerprint(key: str, name: str) -> str | None:
     """The same however the files are sharded. Of a large tensor it reads the first and last row."""
     try:
+        if is_url(name):
+            return json.loads((folder_at(name) / FILE).read_bytes())["checksum"]
         folder = hub.local_folder(name, ["*.safetensors"], key)
         if (folder / FILE).exists() and key == _CHECKPOINT:
             return json.loads((folder / FILE).read_bytes())["checksum"]

@@ -11,6 +11,7 @@ import xxhash
 
 from minitrain.checkpoint.migrate import migrate
 from minitrain.errors import CheckpointError
+from minitrain.runtime.remote import Folder
 
 FORMAT_VERSION = 3
 FILE = "manifest.json"
@@ -68,7 +69,7 @@ class Manifest:
         (folder / FILE).write_text(json.dumps(table | {"checksum": _checksum(table)}, indent=1))
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, folder: Folder) -> "Manifest":
         path = folder / FILE
         try:
             table = dict(json.loads(path.read_bytes()))
@@ -93,7 +94,7 @@ class Manifest:
                 raise DamagedCheckpoint(f"{path} lists {name!r}, which is outside its folder")
         return manifest
 
-    def damage(self, folder: Path, names: Iterable[str]) -> list[str]:
+    def damage(self, folder: Folder, names: Iterable[str]) -> list[str]:
         """What is wrong with those files, if anything."""
         faults = []
         for name in names:
@@ -107,7 +108,7 @@ class Manifest:
         return faults
 
 
-def describe_file(path: Path) -> dict[str, Any]:
+def describe_file(path: Folder) -> dict[str, Any]:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(2**22):

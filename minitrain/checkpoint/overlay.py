@@ -16,6 +16,7 @@ from minitrain.models.converter import Converter, Read
 from minitrain.models.info import ModelInfo
 from minitrain.parallel import ParallelDims
 from minitrain.runtime import hub
+from minitrain.runtime.remote import Folder
 
 if TYPE_CHECKING:
     from minitrain.checkpoint.resume import ResumePoint
@@ -109,7 +110,7 @@ def as_trained(base: Base) -> str:
     return hub.pinned(hub.split_revision(base["name"])[0], base["commit"])
 
 
-def require_base(checkpoint: Path, stored: Base, found: Base) -> None:
+def require_base(checkpoint: Folder, stored: Base, found: Base) -> None:
     if found["fingerprint"] != stored["fingerprint"]:
         pin = f': model.revision = "{stored["commit"]}"' if "commit" in stored else ""
         raise CheckpointError(

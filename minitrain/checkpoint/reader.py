@@ -1,7 +1,6 @@
 """Open a checkpoint from one process, outside any run."""
 
 from collections.abc import Collection
-from pathlib import Path
 
 from minitrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from minitrain.checkpoint.save import TOKENIZER_FOLDER
@@ -12,10 +11,11 @@ from minitrain.config.tables import FOUND
 from minitrain.errors import CheckpointError, listed
 from minitrain.ingest.tokenizer import Tokenizer
 from minitrain.models import Decoder, choose
+from minitrain.runtime.remote import Folder, on_disk
 
 
 class Reader:
-    def __init__(self, folder: Path, base: str | None = None) -> None:
+    def __init__(self, folder: Folder, base: str | None = None) -> None:
         """`folder` is a step-N folder. `base` is where its frozen base is now, if it has moved."""
         self.folder, self.manifest, self.moved_base = folder, Manifest.read(folder), base
 
@@ -41,6 +41,8 @@ class Reader:
         return model
 
     def tokenizer(self) -> Tokenizer | None:
-        folder = self.folder / TOKENIZER_FOLDER
         version = self.manifest.data.get("token_format", 1)
-        return Tokenizer.from_folder(folder).of_version(version) if folder.exists() else None
+        with on_disk(place := self.folder / TOKENIZER_FOLDER) as folder:
+            if not folder.exists():
+                return None
+            return Tokenizer.from_folder(folder, str(place)).of_version(version)

@@ -6,18 +6,18 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from minitrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from minitrain.checkpoint.overlay import overlay_of, packed_tensors
 from minitrain.checkpoint.state import declare_tensors, kind_of, show
-from minitrain.checkpoint.store import DAMAGE_NOTE, Store, is_checkpoint
+from minitrain.checkpoint.store import DAMAGE_NOTE, Steps, is_checkpoint
 from minitrain.config.schema import CheckpointConfig
 from minitrain.errors import CheckpointError, differences, listed
 from minitrain.models.info import ModelInfo
 from minitrain.patterns import NAME_THE_NEW, matches
 from minitrain.runtime.config_json import CUSTOM_CONVERTERS, CUSTOM_NAME, EXTRA_LAYER_KEYS
+from minitrain.runtime.remote import Folder, folder_at
 from minitrain.runtime.world import World
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _RESTORE = (
 
 @dataclass(frozen=True)
 class ResumePoint:
-    folder: Path
+    folder: Folder
     manifest: Manifest
     weights_only: bool = False
     is_own: bool = True
@@ -146,22 +146,32 @@ def _layer_number(name: str) -> int:
     return int(found[1]) if found else -1
 
 
-def find_start(settings: CheckpointConfig, store: Store, world: World) -> ResumePoint | None:
-    """The newest intact checkpoint, else `initial_load_path`. Every rank must call this."""
-    steps = world.control.broadcast(store.steps()) if settings.enable else []
+def list_checkpoints(store: Steps, world: World) -> dict[int, Folder]:
+    """By step and newest first, as rank 0 sees them. Every rank must call this."""
+    with world.control.sync_errors():
+        names = store.names() if world.rank == 0 else {}
+    return {step: store.folder / name for step, name in world.control.broadcast(names).items()}
+
+
+def find_start(
+    settings: CheckpointConfig, saved: Mapping[int, Folder], place: Folder, world: World
+) -> ResumePoint | None:
+    """The newest intact one of those `saved` in `place`, else `initial_load_path`. Every rank must
+    call this."""
+    steps = list(saved)
     if settings.load_step >= 0 and (steps or not settings.initial_load_path):
         if settings.load_step not in steps:
             advice = (
                 f"It has {listed(steps) or 'none'}" if settings.enable else "Enable checkpoints"
             )
             raise CheckpointError(
-                f"checkpoint.load_step = {settings.load_step} is not in {store.folder}. {advice}."
+                f"checkpoint.load_step = {settings.load_step} is not in {place}. {advice}."
             )
         steps = [settings.load_step]
-    folders = [store.path(step) for step in steps]
+    folders = [saved[step] for step in steps]
     weights_only = False
     if not folders and settings.initial_load_path:
-        folders = [Path(settings.initial_load_path).expanduser()]
+        folders = [folder_at(settings.initial_load_path)]
         weights_only = settings.initial_load_model_only
         with world.control.sync_errors():
             if not is_checkpoint(folders[0]):
@@ -170,7 +180,7 @@ def find_start(settings: CheckpointConfig, store: Store, world: World) -> Resume
                     "For a Hugging Face folder, use model.from_pretrained."
                 )
 
-    damaged: dict[Path, str] = {}
+    damaged: dict[Folder, str] = {}
     for folder in folders:
         try:
             manifest = read_verified(folder, world)
@@ -191,7 +201,7 @@ def find_start(settings: CheckpointConfig, store: Store, world: World) -> Resume
     return None
 
 
-def read_verified(folder: Path, world: World) -> Manifest:
+def read_verified(folder: Folder, world: World) -> Manifest:
     """Every rank must call this, and checks its share of the files."""
     with world.storage.sync_errors():
         manifest = Manifest.read(folder)

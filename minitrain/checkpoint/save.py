@@ -4,8 +4,10 @@ import dataclasses
 import logging
 import shutil
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from minitrain.checkpoint import manifest as manifests
 from minitrain.checkpoint.dcp_io import Pieces, explained, pieces_of, write_pieces
 from minitrain.checkpoint.manifest import Manifest, describe_file
 from minitrain.checkpoint.state import count_bytes
-from minitrain.checkpoint.store import Store, files_in, flush_to_disk
+from minitrain.checkpoint.store import Steps, Store, files_in, flush_to_disk
 from minitrain.errors import in_bytes
 from minitrain.ingest.tokenizer import Tokenizer
 from minitrain.runtime.world import World
@@ -22,10 +24,11 @@ from minitrain.runtime.world import World
 logger = logging.getLogger(__name__)
 
 TOKENIZER_FOLDER = "tokenizer"
+S = TypeVar("S", bound=Steps)
 
 
-class Saver:
-    def __init__(self, store: Store, world: World, keep: int, tokenizer: Tokenizer | None) -> None:
+class Saver(ABC, Generic[S]):
+    def __init__(self, store: S, world: World, keep: int, tokenizer: Tokenizer | None) -> None:
         self.store, self.world, self.keep, self.tokenizer = store, world, keep, tokenizer
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future | None = None
@@ -68,6 +71,21 @@ class Saver:
         if on_gpu:
             torch.cuda.synchronize()
         return self._copies
+
+    @abstractmethod
+    def prepare(self, size: int) -> None:
+        """Make sure that a checkpoint of `size` bytes can be written."""
+
+    @abstractmethod
+    def _write(self, pieces: Pieces, manifest: Manifest) -> None: ...
+
+
+class DiskSaver(Saver[Store]):
+    """Into a folder that all ranks share."""
+
+    def prepare(self, size: int) -> None:
+        if self.world.rank == 0:
+            self.store.prepare(size)
 
     def _write(self, pieces: Pieces, manifest: Manifest) -> None:
         # A group of its own, or a save in the background would deadlock with training.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from minitrain.config.conditions import TurnsOn, When, beside, key
-from minitrain.config.values import Bound, is_url
+from minitrain.config.values import Bound, is_url, without_credentials
 
 MOST_STEPS = 10**15
 Count = Annotated[int, Bound("at least 1", lambda value: value >= 1)]
@@ -20,13 +20,28 @@ Seconds = Annotated[float, Bound("above 0 and at most 1e6", lambda value: 0 < va
 Proportion = Annotated[float, Bound("from 0 to 1", lambda value: 0 <= value <= 1)]
 BelowOne = Annotated[float, Bound("at least 0 and below 1", lambda value: 0 <= value < 1)]
 # In TOML's double quotes, the \t of a Windows path is a tab.
+_LEGIBLE = Bound(
+    "a path with no control character or unknown ~user; write it with / or in 'single quotes'",
+    lambda value: not re.search(r"^~|[\x00-\x1f]", os.path.expanduser(value)),
+)
 Place = Annotated[
     str,
-    Bound(
-        "a path with no control character or unknown ~user; write it with / or in 'single quotes'",
-        lambda value: not re.search(r"^~|[\x00-\x1f]", os.path.expanduser(value)),
-    ),
+    _LEGIBLE,
     Bound("a path or a name on the hub, and not a URL", lambda value: not is_url(value)),
+]
+# fsspec would take *, ? and [ for a pattern, and :: for a chain of stores.
+_IN_A_STORE = re.compile(r"\s*(?!https?:|.*::)([\w+.-]+://[^/\s]|file:///[^/])[^*?\[]*", re.I)
+Location = Annotated[
+    str,
+    _LEGIBLE,
+    Bound(
+        "free of credentials and options, which a store takes from its environment variables",
+        lambda value: not is_url(value) or without_credentials(value) == value,
+    ),
+    Bound(
+        "a path, or the URL of a folder in an object store, such as s3://bucket/run",
+        lambda value: not is_url(value) or bool(_IN_A_STORE.fullmatch(value)),
+    ),
 ]
 SCRATCH_LR = 8e-4
 
@@ -296,8 +311,8 @@ class MoEConfig:
 
 @dataclass(frozen=True)
 class ParallelismConfig:
-    data_parallel_replicate_degree: Count = 1
-    """Replicas of the sharded model (HSDP)."""
+    data_parallel_replicate_degree: CountOrAuto = 1
+    """Replicas of the sharded model (HSDP). -1 takes all the ranks left over."""
     data_parallel_shard_degree: CountOrAuto = -1
     """FSDP2 shards. -1 takes all the ranks left over."""
     tensor_parallel_degree: Count = 1
@@ -363,8 +378,9 @@ class CheckpointConfig:
     enable: bool | None = None
     """Save checkpoints, and resume from the newest complete one. Unset: on if another key here
     needs it, and otherwise the run keeps its latest checkpoint in `last/`. False saves none."""
-    folder: Place = key("checkpoint", SAVING)
-    """Where they go, inside `job.dump_folder`."""
+    folder: Location = key("checkpoint", SAVING)
+    """Where they go: inside `job.dump_folder`, or at an fsspec URL such as `s3://bucket/run`, which
+    also gets the metrics and the export."""
     interval: Count = key(500, SAVING)
     """Steps between saves. The last step is always saved."""
     keep_latest_k: Natural = key(10, SAVING)
@@ -373,8 +389,8 @@ class CheckpointConfig:
     """Either async mode writes in the background, from a copy that is pinned on a GPU host."""
     load_step: Annotated[int, Bound("at least -1", lambda value: value >= -1)] = key(-1, SAVING)
     """The step to resume from. -1 is the newest."""
-    initial_load_path: Place | None = None
-    """Another run's `step-N` folder to start from, while this run has no checkpoint."""
+    initial_load_path: Location | None = None
+    """Another run's `step-N` folder or URL to start from, while this run has no checkpoint."""
     initial_load_model_only: bool = key(
         True,
         When(
@@ -410,6 +426,10 @@ class CheckpointConfig:
     @property
     def exports(self) -> bool:
         return self.last_save_in_hf or bool(self.enable and self.last_save_model_only)
+
+    @property
+    def uploads(self) -> bool:
+        return bool(self.enable) and is_url(self.folder)
 
 
 @dataclass(frozen=True)
@@ -532,7 +552,8 @@ class CommConfig:
     train_timeout_seconds: Seconds = 300
     """How long it waits after that."""
     save_timeout_seconds: Seconds = 3600
-    """How long it waits for the others to write their part of a checkpoint or an export."""
+    """How long it waits for the others to write their part of a checkpoint or an export. An object
+    store may be down for half of that."""
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,12 @@ def is_url(text: str) -> bool:
     return bool(re.match(r"\s*[a-zA-Z][\w+.:-]*://", text))
 
 
+def without_credentials(text: str) -> str:
+    """With the user, password and query of each URL in it masked."""
+    text = re.sub(r"://(?:[^/\s]*:\S*|[^/\s]*)@", "://***@", text)
+    return re.sub(r"(://[^\s?]*\?)[^\s\"]*", r"\1***", text)
+
+
 class Word(str):
     """A value from the command line. The key's type decides how it is read."""
 
@@ -78,7 +84,7 @@ def convert(value: Any, kind: Any, key: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
 
     def wrong(expected: str) -> ConfigError:
-        shown = json.dumps(value, default=str, ensure_ascii=False)
+        shown = without_credentials(json.dumps(value, default=str, ensure_ascii=False))
         return ConfigError(f"{key} = {shown} must be {expected}.")
 
     value = os.fspath(value) if isinstance(value, os.PathLike) else value

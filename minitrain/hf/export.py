@@ -1,10 +1,9 @@
 """Write a Hugging Face folder from stored weights, one output shard in memory at a time."""
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minitrain.checkpoint.average import read_mean
-from minitrain.checkpoint.dcp_io import explained, pieces_of, read_tensors, write_pieces
+from minitrain.checkpoint.dcp_io import explained
 from minitrain.checkpoint.overlay import as_trained, is_merged, overlay_of, through_overlay
 from minitrain.checkpoint.state import LiveState, declare_tensors
 from minitrain.errors import CheckpointError
@@ -24,14 +23,14 @@ from minitrain.hf.config import with_rope_defaults
 from minitrain.hf.generation import with_token_ids
 from minitrain.hf.load import hf_pieces
 from minitrain.hf.origin import Origin
-from minitrain.hf.replace import replace_export
+from minitrain.hf.replace import Staging
 from minitrain.hf.source import Source
 from minitrain.hf.stored import INDEX_FILE
 from minitrain.ingest.tokenizer import Tokenizer
 from minitrain.models.converter import Read
 from minitrain.models.info import ModelInfo
 from minitrain.runtime.config_json import extra_layers_in
-from minitrain.runtime.world import Channel, World
+from minitrain.runtime.world import Channel
 
 SHARD_BYTES = 2 * 2**30
 # The format of our config.json. Given none, or an older one, `transformers` may take the
@@ -134,7 +133,7 @@ class Export:
     def from_live(
         self,
         state: LiveState,
-        world: World,
+        staging: Staging,
         out: Path,
         tokenizer: Tokenizer | None,
         run_id: str,
@@ -143,42 +142,33 @@ class Export:
     ) -> None:
         """Replace `out`, and write any overlay beside it, or only that. The weights pass
         through DCP, so no rank ever gathers the model."""
-        channel, origin = world.storage, Origin(run_id, step)
+        channel, origin = staging.channel, Origin(run_id, step)
+        rank, ranks = channel.group.rank(), channel.group.size()
         if overlay := self._overlay:
             beside, base = out.with_name(overlay.FOLDER), state.base and as_trained(state.base)
             own = {k: t for k, t in state.weights().items() if k not in self.info.base_names}
             with (
-                replace_export(beside, origin, channel) as folder,
-                _stored(own, folder, channel) as read,
+                staging.folder(beside, origin) as folder,
+                staging.stored(own, folder) as read,
                 _writing(beside, channel),
             ):
-                if world.rank == 0:
+                if rank == 0:
                     overlay.write(self.info, read, folder, base or None, tokenizer)
         if overlay_only:
             return
         with channel.sync_errors():  # opened again, since it may have gone since start-up
-            source = None if world.rank else Source.of(self.info, getattr(torch, self.dtype))
+            source = None if rank else Source.of(self.info, getattr(torch, self.dtype))
         self.source = channel.broadcast(source)
         with (
-            replace_export(out, origin, channel) as folder,
-            _stored(state.weights(), folder, channel) as read,
+            staging.folder(out, origin) as folder,
+            staging.stored(state.weights(), folder) as read,
             _writing(out, channel),
         ):
             read = through_overlay(self.info, read, declare_tensors(self.info, None))
             read = over_base(read, self.info, state.base) if state.base else read
-            self.write_weights([read], folder, world.rank, world.size)
-            if world.rank == 0:
+            self.write_weights([read], folder, rank, ranks)
+            if rank == 0:
                 self.write_the_rest(folder, tokenizer)
-
-
-@contextmanager
-def _stored(tensors: Mapping[str, Tensor], folder: Path, channel: Channel) -> Iterator[Read]:
-    """Lets any rank read any of the sharded `tensors`, from a temporary checkpoint in `folder`."""
-    write_pieces(pieces_of(tensors), folder / "weights", channel.group)
-    yield partial(read_tensors, folder=folder / "weights")
-    with _writing(folder, channel):
-        if channel.group.rank() == 0:
-            shutil.rmtree(folder / "weights")
 
 
 @contextmanager

@@ -4,8 +4,9 @@ import dataclasses
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+from minitrain.runtime.remote import Folder
 
 FILE, VERSION = ".minitrain.json", 1
 
@@ -18,12 +19,12 @@ class Origin:
     files: dict[str, Any] | None = None
     """The size and checksum of each, where the run may replace the folder."""
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Folder) -> None:
         table = {"format_version": VERSION, **dataclasses.asdict(self)}
         (folder / FILE).write_text(json.dumps(table, indent=1))
 
     @classmethod
-    def read(cls, folder: Path) -> "Origin | None":
+    def read(cls, folder: Folder) -> "Origin | None":
         """None for a folder that minitrain did not write."""
         with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
             table = json.loads((folder / FILE).read_bytes())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minitrain.checkpoint import inputs
@@ -11,9 +10,12 @@ from minitrain.checkpoint.store import require_room
 from minitrain.config import Config
 from minitrain.errors import ConfigError, listed
 from minitrain.hf.export import Export
+from minitrain.hf.replace import Staging
+from minitrain.hf.upload import BucketStaging
 from minitrain.hooks.saving import check_weights
 from minitrain.models.info import ModelInfo
 from minitrain.runtime.config_json import CUSTOM_CONVERTERS
+from minitrain.runtime.run_folder import RunFolder
 from minitrain.training import Hook
 
 if TYPE_CHECKING:
@@ -23,12 +25,15 @@ logger = logging.getLogger(__name__)
 
 
 class Exporting(Hook):
-    def __init__(self, config: Config, info: ModelInfo, folder: Path, is_new_run: bool) -> None:
+    def __init__(
+        self, config: Config, info: ModelInfo, folder: RunFolder, is_new_run: bool
+    ) -> None:
         if (config.checkpoint.exports or overlay_of(info)) and is_new_run:
-            inputs.refuse_own_export(dataclasses.asdict(config), folder)
+            inputs.refuse_own_export(dataclasses.asdict(config), folder.path)
         self._export = Export(info, config.checkpoint.export_dtype)
         if config.checkpoint.exports:  # the weights pass through a float32 copy
-            require_room(folder, self._export.size + 4 * info.n_parameters)
+            hosts = 1 if folder.is_shared else folder.world.size
+            require_room(folder.path, (self._export.size + 4 * info.n_parameters) // hosts)
 
     def on_end(self, trainer: "Trainer") -> None:
         settings = trainer.config.checkpoint
@@ -47,12 +52,19 @@ class Exporting(Hook):
             raise ConfigError("export(merged=False) writes an adapter, and this run has none.")
         check_weights(trainer)
         state, origin = trainer.checkpoints.state, (trainer.folder.run_id, trainer.progress.step)
+        staging, places = Staging(trainer.world.storage), list[object]([folder])
+        if uploader := trainer.checkpoints.uploader:
+            trainer.checkpoints.claim()
+            staging = BucketStaging(staging.channel, uploader.store, trainer.folder.is_shared)
+            places = [*places[: trainer.folder.is_shared], uploader.store.folder]
         with trainer.world.watch.phase("export"):
             self._export.from_live(
-                state, trainer.world, folder / "hf", trainer.tokenizer, *origin, overlay_only
+                state, staging, folder / "hf", trainer.tokenizer, *origin, overlay_only
             )
         written = ["hf"] * (not overlay_only) + [Overlay.FOLDER] * bool(overlay_of(info))
-        logger.info("Exported %s", listed(folder / name for name in written))
+        logger.info(
+            "Exported %s", listed(f"{place}/{name}" for place in places for name in written)
+        )
         own = [
             trainer.model.custom_name,
             *(x["name"] for x in info.hf_config.get(CUSTOM_CONVERTERS, ())),

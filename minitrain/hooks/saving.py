@@ -38,7 +38,8 @@ class Saving(Hook):
         if not (trainer.is_last_step or result.step % settings.interval == 0):
             return
         if settings.enable:
-            trainer.save(wait=trainer.is_last_step or settings.async_mode == "disabled")
+            in_background = settings.async_mode != "disabled" or settings.uploads
+            trainer.save(wait=trainer.is_last_step or not in_background)
         elif trainer.checkpoints.keeps_last:
             self._save_last(trainer)
 

@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from minitrain.config import Config
 from minitrain.data.corpus import MANIFEST
-from minitrain.errors import DataError, MinitrainError
+from minitrain.errors import CheckpointError, DataError, MinitrainError
+from minitrain.files import read_json
 from minitrain.ingest.formats import reading
 from minitrain.ingest.load import RunData
 from minitrain.ingest.sources import training_sources
 from minitrain.ingest.tokenizer import BYTES, FILES, GENERATION_CONFIG, Tokenizer, read_table
 from minitrain.runtime import hub
+from minitrain.runtime.remote import Folder, folder_at, on_disk
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +22,7 @@ OLDER_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.model", "vocab.json
 
 
 def with_tokenizer(
-    config: Config, load: Callable[[Tokenizer], RunData], resumed: Path | None = None
+    config: Config, load: Callable[[Tokenizer], RunData], resumed: Folder | None = None
 ) -> RunData:
     """`load(tokenizer)`. Data that is token ids already needs none, so then none need be found."""
     try:
@@ -27,6 +30,8 @@ def with_tokenizer(
     except MinitrainError as error:
         if own := resumed and _of_checkpoint(resumed):
             return load(own)
+        if isinstance(error, CheckpointError):  # a store has failed, which may well have one
+            raise
         try:
             data = load(Tokenizer.of_bytes())
         except MinitrainError as other:
@@ -44,6 +49,11 @@ def with_tokenizer(
 def load_tokenizer(config: Config, checkpoint: Path | None = None) -> Tokenizer:
     """That of `model.hf_assets_path`, else that of the newest starting weights, else a
     prepared source's. A new model without one reads bytes."""
+    with ExitStack() as downloads:
+        return _load_tokenizer(config, checkpoint, downloads)
+
+
+def _load_tokenizer(config: Config, checkpoint: Path | None, downloads: ExitStack) -> Tokenizer:
     model = config.model
     base = hub.pinned(model.from_pretrained, model.revision)
     if model.hf_assets_path:
@@ -55,7 +65,7 @@ def load_tokenizer(config: Config, checkpoint: Path | None = None) -> Tokenizer:
             name = hub.pinned(weights, table.revision)
             folders[name] = hub.local_folder(name, FILES, f"{section}.from_pretrained")
     if path := checkpoint or config.checkpoint.initial_load_path:
-        folders[str(path)] = Path(path).expanduser() / "tokenizer"
+        folders[str(path)] = downloads.enter_context(on_disk(folder_at(str(path)) / "tokenizer"))
     if base:
         folders[base] = hub.local_folder(base, FILES, hub.KEY)
     for name, folder in folders.items():
@@ -73,7 +83,7 @@ def load_tokenizer(config: Config, checkpoint: Path | None = None) -> Tokenizer:
             if (source.path / MANIFEST).is_file() and (source.path / "tokenizer.json").is_file():
                 tokenizer = Tokenizer.from_folder(source.path)
                 break
-    size = _vocab_size(Path(path).expanduser() if path else None, base)
+    size = _vocab_size(folder_at(str(path)) if path else None, base)
     if tokenizer.is_bytes and size not in (None, tokenizer.vocab_size):
         raise DataError(
             f'"{path or base}" has no tokenizer.json, and its {size} token ids are not bytes. '
@@ -96,10 +106,9 @@ def _of_assets(config: Config, base: str) -> Tokenizer:
     return tokenizer
 
 
-def _of_checkpoint(folder: Path) -> Tokenizer | None:
-    if not (folder / "tokenizer").exists():
-        return None
-    return _named(Tokenizer.from_folder(folder / "tokenizer"))
+def _of_checkpoint(checkpoint: Folder) -> Tokenizer | None:
+    with on_disk(place := checkpoint / "tokenizer") as folder:
+        return _named(Tokenizer.from_folder(folder, str(place))) if folder.exists() else None
 
 
 def _named(tokenizer: Tokenizer) -> Tokenizer:
@@ -109,9 +118,9 @@ def _named(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def _vocab_size(checkpoint: Path | None, base: str) -> int | None:
+def _vocab_size(checkpoint: Folder | None, base: str) -> int | None:
     """That of the starting weights, if there are any."""
     table = hub.read_config(base) if base else {}
-    if checkpoint:
-        table = read_table(checkpoint / "manifest.json").get("model", table)
+    if checkpoint and (manifest := checkpoint / "manifest.json").exists():
+        table = read_json(manifest, DataError).get("model", table)
     return (table.get("text_config") or table).get("vocab_size", 0) if table else None

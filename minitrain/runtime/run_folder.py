@@ -1,4 +1,4 @@
-"""The dump folder: one run at a time, seen by all ranks, and never two runs' curves in one."""
+"""The dump folder: one run at a time, and never two runs' curves in one."""
 
 import dataclasses
 import fcntl
@@ -22,11 +22,12 @@ from minitrain.config import Config, from_settings, to_toml
 from minitrain.config.load import changed_keys
 from minitrain.errors import ConfigError
 from minitrain.files import naming, staged
+from minitrain.runtime.remote import Folder
 from minitrain.runtime.world import World
 
 logger = logging.getLogger(__name__)
 
-METRICS, SUPERSEDED, _OWNER = "metrics.jsonl", "metrics.superseded.jsonl", ".run_id"
+METRICS, SUPERSEDED, OWNER = "metrics.jsonl", "metrics.superseded.jsonl", ".run_id"
 _USERS: dict[Path, "RunFolder"] = {}  # the latest in this process
 
 
@@ -41,15 +42,15 @@ class RunFolder:
         self.begins_segment = False
         """If set, the earlier steps keep a config of their own even if it is the same."""
         self.logs: list[str] = []
-        """Files and folders that hooks write here. They are set aside with the run's curves."""
+        """Files and folders that hooks write here. They go where the run's curves go."""
         self._rewind_to: int | None = None
         # The lock keeps out other processes only.
         if (earlier := _USERS.get(self._place)) and (close_earlier := earlier._close()):
             close_earlier()
-        self.run_id = world.control.broadcast(uuid.uuid4().hex)
+        self.run_id = self.start_id = world.control.broadcast(uuid.uuid4().hex)
 
         self.claim()
-        require_shared(self.path, self._key, world)
+        self.is_shared = check_sharing(self.path, self._key, world, not config.checkpoint.uploads)
 
     def claim(self) -> None:
         """Every rank must call this."""
@@ -86,8 +87,10 @@ class RunFolder:
         step: int,
         resumed_run: str | None,
         resumed_config: dict | None,
+        fetch: Callable[[], None],
     ) -> None:
-        """Leave here only this run's curves, up to `step`, and the config that they came from."""
+        """Leave here only this run's curves, up to `step`, and the config that they came from.
+        `fetch` brings those that are kept elsewhere."""
         self.run_id, _USERS[self._place] = resumed_run or self.run_id, self
         self._recorded = from_settings(resumed_config) if resumed_config else None
         if changes := self._changes(config):
@@ -101,8 +104,9 @@ class RunFolder:
             self._set_aside(curves)
             self._bring_back(curves)
         if owner_of(self.path) != self.run_id:
-            with naming(self.path / _OWNER):
-                (self.path / _OWNER).write_text(self.run_id)
+            with naming(self.path / OWNER):
+                (self.path / OWNER).write_text(self.run_id)
+        fetch()
         if step < config.training.steps:  # else this start only exports, perhaps an older step
             self._rewind_to = step
             for end, path in earlier_configs(self.path).items():
@@ -147,7 +151,7 @@ class RunFolder:
         archive = next(path for path in numbered if not path.exists())
         archive.mkdir(parents=True)
         for path in filter(
-            Path.exists, [*curves, *self.path.glob("config.until-*"), config, self.path / _OWNER]
+            Path.exists, [*curves, *self.path.glob("config.until-*"), config, self.path / OWNER]
         ):
             path.rename(archive / path.name)
         logger.info("Moved an earlier run's config and curves to %s", archive)
@@ -167,26 +171,29 @@ class RunFolder:
             self._lock = None
 
 
-def require_shared(folder: Path, key: str, world: World) -> None:
-    """Every rank must call this. `key` names the folder in messages."""
+def check_sharing(folder: Path, key: str, world: World, required: bool) -> bool:
+    """Whether all ranks see one folder. Every rank must call this. `key` names it in messages."""
     probe = folder / f".probe-{world.control.broadcast(uuid.uuid4().hex)}"
     with world.control.sync_errors():
-        if world.rank == 0:
-            try:
+        try:
+            if world.rank == 0 or not required:
                 folder.mkdir(parents=True, exist_ok=True)
+            if world.rank == 0:
                 probe.touch()
-            except OSError as error:
-                raise ConfigError(f"{key} cannot be written: {error.strerror}.") from None
+        except OSError as error:
+            raise ConfigError(f"{key} cannot be written: {error.strerror}.") from None
     try:
-        with world.control.sync_errors():
-            if not probe.exists():
-                raise ConfigError(
-                    f"{key} is not shared: rank {world.rank} on {socket.gethostname()} "
-                    "does not see what rank 0 wrote there. Use a folder that all hosts mount."
-                )
+        apart = world.control.gather(None if probe.exists() else socket.gethostname())
     finally:
         if world.rank == 0:
             probe.unlink()
+    for rank, host in enumerate(apart):
+        if host and required:
+            raise ConfigError(
+                f"{key} is not shared: rank {rank} on {host} does not see what rank 0 wrote there. "
+                "Use a folder that all hosts mount, or a URL as checkpoint.folder."
+            )
+    return not any(apart)
 
 
 def _keep_if_edited(path: Path) -> None:
@@ -206,18 +213,18 @@ def _write_config(config: Config, path: Path) -> None:
         partial.write_text(to_toml(config), encoding="utf-8")
 
 
-def owner_of(folder: Path) -> str | None:
+def owner_of(folder: Folder) -> str | None:
     """The id of the run whose curves these are."""
-    return (folder / _OWNER).read_text() if (folder / _OWNER).exists() else None
+    return (folder / OWNER).read_text() if (folder / OWNER).exists() else None
 
 
-def earlier_configs(folder: Path) -> dict[int, Path]:
+def earlier_configs(folder: Folder) -> dict[int, Folder]:
     """Each under the last step that it was in force for."""
-    found = (re.fullmatch(r"config\.until-step-(\d+)\.toml", p.name) for p in folder.iterdir())
+    found = (re.fullmatch(r"config\.until-step-(\d+)\.toml", p.name) for p in folder.glob("*"))
     return {int(match[1]): folder / match[0] for match in found if match}
 
 
-def read_metrics(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_metrics(folder: Folder) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each record's step, and its other values."""
     with (folder / METRICS).open("rb") as file:
         for number, line in enumerate(file, start=1):

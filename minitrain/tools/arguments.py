@@ -6,21 +6,28 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from minitrain.config.values import is_url
+from minitrain.config.schema import Location
+from minitrain.config.values import convert, is_url, without_credentials
 from minitrain.errors import ConfigError
 
-WEIGHTS = "a step-N or dump folder, or the folder or hub id of a model or a PEFT adapter"
+WEIGHTS = "a step-N or dump folder, a model or a PEFT adapter: as a path, a URL or a hub id"
 
 
 def place(text: str) -> str:
     """A path or a hub id."""
     if is_url(text):
+        text = without_credentials(text)
         raise ConfigError(f"{text} is a URL. Give a local path, or a hub id as owner/name.")
     if not text:  # an unset shell variable, which would stand for the current folder
         raise argparse.ArgumentTypeError("it is empty")
     if (expanded := os.path.expanduser(text)).startswith("~"):
         raise ConfigError(f"{text} begins with the home folder of no user. Write the full path.")
     return expanded
+
+
+def location(text: str) -> str:
+    """A path, a hub id, or a URL in an object store."""
+    return convert(text, Location, "URL") if is_url(text) else place(text)
 
 
 def path(text: str) -> Path:

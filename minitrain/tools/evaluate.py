@@ -33,7 +33,14 @@ from minitrain.plugins import import_folder, refuse_stored
 from minitrain.runtime import hub
 from minitrain.runtime.logs import set_up_logging
 from minitrain.runtime.world import World
-from minitrain.tools.arguments import WEIGHTS, add_weights_options, path, place, require_replaceable
+from minitrain.tools.arguments import (
+    WEIGHTS,
+    add_weights_options,
+    location,
+    path,
+    place,
+    require_replaceable,
+)
 from minitrain.tools.train import start_ranks
 from minitrain.train import run_rank
 from minitrain.training import Objective, Reducer
@@ -81,9 +88,9 @@ def evaluate(arguments: list[str]) -> dict[str, Any]:
     weights = _weights(options, flags)
     world = World(config := _config(options, flags, weights))
     # A run that is still going may finish a checkpoint while the ranks start.
-    first = world.control.broadcast(weights.name)
+    first = world.control.broadcast(weights.place)
     with world.control.sync_errors():
-        if first != weights.name:
+        if first != weights.place:
             weights = _weights(argparse.Namespace(**vars(options) | {"path": first}), flags)
     with world.watch.phase("evaluation"):
         scalars, details = dict[str, float](), dict[str, Any]()
@@ -96,7 +103,7 @@ def evaluate(arguments: list[str]) -> dict[str, Any]:
             details = objective.report()
         questions = _score_tasks(engine, tokenizer, scalars) if config.evaluation.tasks else {}
     metrics = {f"val_{name}": _finite(value) for name, value in scalars.items()}
-    report = {"model": weights.name, "metrics": metrics, "questions": questions, **details}
+    report = {"model": weights.place, "metrics": metrics, "questions": questions, **details}
     with world.control.sync_errors():
         if world.rank == 0:
             print(as_table([(f"val_{name}", f"{value:.4f}") for name, value in scalars.items()]))
@@ -115,7 +122,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
         f"From a flag alone: {' '.join(MODEL_AND_MESH)}",
         allow_abbrev=False,
     )
-    parser.add_argument("path", type=place, help=WEIGHTS)
+    parser.add_argument("path", type=location, help=WEIGHTS)
     parser.add_argument(
         "--task", action="append", type=place, help="a file or a hub dataset of questions"
     )

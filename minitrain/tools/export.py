@@ -9,17 +9,24 @@ from minitrain.errors import CheckpointError, in_bytes, listed
 from minitrain.files import staged
 from minitrain.hf.export import SHARD_BYTES, Export
 from minitrain.hf.origin import Origin
+from minitrain.hf.upload import uploading
 from minitrain.loading import load
 from minitrain.models.info import ModelInfo
-from minitrain.tools.arguments import WEIGHTS, add_weights_options, path, place, size_in_bytes
+from minitrain.runtime.remote import RemotePath, folder_at
+from minitrain.tools.arguments import (
+    WEIGHTS,
+    add_weights_options,
+    location,
+    size_in_bytes,
+)
 
 DTYPES = ("float32", "bfloat16", "float16")
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="minitrain export", description=__doc__)
-    parser.add_argument("path", type=place, nargs="+", help=WEIGHTS)
-    parser.add_argument("out", type=path, help="a new or empty folder")
+    parser.add_argument("path", type=location, nargs="+", help=WEIGHTS)
+    parser.add_argument("out", type=location, help="a new or empty folder, or its URL")
     parser.add_argument(
         "--dtype",
         choices=DTYPES,
@@ -33,8 +40,8 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     if options.adapter and (len(options.path) > 1 or options.dtype):
         parser.error("--adapter takes one checkpoint, and is written in float32")
-    out = options.out.resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    out = folder_at(options.out).resolve()
+    if out.exists() and (not out.is_dir() or any(out.glob("*"))):
         raise CheckpointError(f"{options.out} is not empty. Remove it, or name a new folder.")
 
     every = [
@@ -56,7 +63,8 @@ def main(arguments: list[str]) -> None:
         check_alike([weights.checkpoint for weights in every if weights.checkpoint], info)
     stored = last.run.get("checkpoint.export_dtype")
     dtype = options.dtype or (stored if stored in DTYPES else "float32")
-    with explained("Writing", out), staged(out) as folder:
+    staging = uploading(out) if isinstance(out, RemotePath) else staged(out)
+    with explained("Writing", out), staging as folder:
         folder.mkdir(parents=True)
         if options.adapter and adapter:
             adapter.write(info, last.adapter_reader(model), folder, last.base, tokenizer)

@@ -6,14 +6,14 @@ from functools import partial
 
 from minitrain.ingest.documents import check_unicode
 from minitrain.loading import SavedModel, load
-from minitrain.tools.arguments import WEIGHTS, add_weights_options, place
+from minitrain.tools.arguments import WEIGHTS, add_weights_options, location, place
 from minitrain.tools.conversation import converse
 from minitrain.training import Sampling
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="minitrain generate", description=__doc__)
-    parser.add_argument("path", type=place, help=WEIGHTS)
+    parser.add_argument("path", type=location, help=WEIGHTS)
     parser.add_argument("--prompt", help="without it, --chat holds a conversation on stdin")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
     parser.add_argument("--max-new-tokens", type=int, default=200)

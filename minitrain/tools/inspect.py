@@ -9,12 +9,12 @@ from minitrain.errors import in_bytes
 from minitrain.hooks.summary import as_table
 from minitrain.loading import load
 from minitrain.parallel import ParallelDims
-from minitrain.tools.arguments import WEIGHTS, place
+from minitrain.tools.arguments import WEIGHTS, location
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="minitrain inspect", description=__doc__)
-    parser.add_argument("path", type=place, help=WEIGHTS)
+    parser.add_argument("path", type=location, help=WEIGHTS)
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     options = parser.parse_args(arguments)
     if (weights := load(options.path, lazy=True)).checkpoint:

@@ -99,7 +99,7 @@ def test_a_key_with_no_condition_is_read_in_a_plain_run(tmp_path):
 BYTES = {"model.overrides.vocab_size": 256, "data.max_tokens": 1000}
 
 
-@pytest.mark.parametrize("key", [k for k, kind in KEYS.items() if "URL" in str(kind)])
+@pytest.mark.parametrize("key", [k for k, kind in KEYS.items() if "not a URL" in str(kind)])
 def test_a_url_is_no_path(key):
     with pytest.raises(ConfigError, match=f"{key} = .* not a URL"):
         from_settings({key: "s3://runs/one"})

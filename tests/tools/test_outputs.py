@@ -9,7 +9,7 @@ import pytest
 from minitrain import ConfigError, DataError
 from minitrain import tools as cli
 from minitrain.ingest.tokenizer import Tokenizer
-from minitrain.tools import compare, evaluate, export, generate, inspect, prepare, replay
+from minitrain.tools import compare, evaluate, generate, prepare
 from tests import reference
 
 
@@ -67,16 +67,10 @@ def test_prepare_replaces_only_the_tokens_of_the_same_source(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("main", "arguments"),
     [
-        (generate.main, "URL --prompt=A"),
         (generate.main, "model --prompt=A --base=URL"),
         (generate.main, "model --prompt=A --tokenizer=URL"),
-        (evaluate.main, "URL"),
         (evaluate.main, "model --output=URL"),
         (evaluate.main, "model --task=URL"),
-        (export.main, "URL out"),
-        (export.main, "model URL"),
-        (inspect.main, "URL"),
-        (replay.main, "URL"),
         (compare.main, "URL"),
         (compare.main, "run --plot=URL"),
         (prepare.main, "--output=URL"),

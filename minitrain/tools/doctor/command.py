@@ -4,16 +4,19 @@ import argparse
 import os
 import shutil
 import socket
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from minitrain.checkpoint.bucket import Bucket, open_store
 from minitrain.config import Config, load_config
 from minitrain.errors import ConfigError, MinitrainError, in_bytes, listed
 from minitrain.parallel import ParallelDims
 from minitrain.parallel.mesh import make_mesh
 from minitrain.runtime.logs import set_up_logging
-from minitrain.runtime.run_folder import require_shared
+from minitrain.runtime.remote import folder_at
+from minitrain.runtime.run_folder import check_sharing
 from minitrain.runtime.watchdog import Watchdog
 from minitrain.runtime.world import World
 from minitrain.tools.doctor import gradients, host, speed
@@ -30,7 +33,8 @@ def main(arguments: list[str]) -> None:
         description="Check the machines that `minitrain train` would use with these arguments. "
         "It starts its ranks as that does, by NGPU, NNODES and RDZV_ENDPOINT, unless RANK is set.",
         epilog="It reads job.device, job.dump_folder, training.mixed_precision_param, "
-        "compile.enable, [parallelism] and [comm]. The exit status is 1 if a check fails.",
+        "checkpoint.folder, compile.enable, [parallelism] and [comm]. "
+        "The exit status is 1 if a check fails.",
         allow_abbrev=False,
     ).parse_known_args(arguments)
     if "RANK" in os.environ:
@@ -87,7 +91,9 @@ def _checks(config: Config, world: World) -> Iterator[tuple[str, list[Finding]]]
     yield "device", on_every_rank(lambda: host.device(device))
     yield "compiler", on_every_rank(lambda: host.compiler(device, config.compile.enable))
     yield "limits", on_every_rank(lambda: host.limits(device, world.size))
-    yield "dump folder", [_dump_folder(config.job.dump_folder, world)]
+    yield "dump folder", [_dump_folder(config, world)]
+    if config.checkpoint.uploads:
+        yield "store", [_store(config.checkpoint.folder, world)]
     yield "collectives", speed.collectives(make_mesh(world, dims), world)
     dtype = world.compute_dtype(config.training.mixed_precision_param)
     rates = world.control.gather(speed.matmul_rate(device, dtype))
@@ -95,11 +101,23 @@ def _checks(config: Config, world: World) -> Iterator[tuple[str, list[Finding]]]
     yield "gradients", on_every_rank(lambda: gradients.compare(device, dtype))
 
 
-def _dump_folder(name: str, world: World) -> Finding:
-    folder = Path(name).expanduser()
+def _store(url: str, world: World) -> Finding:
     try:
-        require_shared(folder, f'job.dump_folder = "{name}"', world)
+        bucket = open_store(folder_at(url), world.control.broadcast(uuid.uuid4().hex))
+        assert isinstance(bucket, Bucket)
+        bucket.probe(world.control)
+    except MinitrainError as error:
+        return Finding("FAIL", str(error))
+    return Finding("ok", f"all ranks can write to {url}")
+
+
+def _dump_folder(config: Config, world: World) -> Finding:
+    folder = Path(name := config.job.dump_folder).expanduser()
+    try:
+        key = f'job.dump_folder = "{name}"'
+        is_shared = check_sharing(folder, key, world, not config.checkpoint.uploads)
     except ConfigError as error:
         return Finding("FAIL", str(error))
     free = in_bytes(shutil.disk_usage(folder).free)
-    return Finding("ok", f"all ranks see {folder}, which has {free} free")
+    seen = "all ranks see" if is_shared else "each host has its own"
+    return Finding("ok", f"{seen} {folder}, which has {free} free")

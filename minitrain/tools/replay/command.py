@@ -25,7 +25,8 @@ from minitrain.parallel import ParallelDims
 from minitrain.plugins import refuse_stored
 from minitrain.runtime.device import device_type
 from minitrain.runtime.launch import count_from, launch
-from minitrain.tools.arguments import count, path
+from minitrain.runtime.remote import Folder, folder_at
+from minitrain.tools.arguments import count, location
 from minitrain.tools.replay.history import History
 from minitrain.tools.replay.segments import Segment, choose_steps, plan_segments
 from minitrain.tools.replay.steps import JOB, OUTCOME, Job, Outcome
@@ -48,7 +49,9 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="minitrain replay", description=__doc__, allow_abbrev=False
     )
-    parser.add_argument("run", type=path, metavar="RUN", help="a dump folder, before any override")
+    parser.add_argument(
+        "run", type=location, metavar="RUN", help="a dump folder or a URL, before any override"
+    )
     parser.add_argument(
         "--first",
         type=count,
@@ -71,7 +74,7 @@ def main(arguments: list[str]) -> None:
     if (hosts := count_from("NNODES", 1)) > 1:
         raise ConfigError(f"A replay runs on one host, but NNODES={hosts}. Unset it.")
 
-    history = History(options.run, overrides)
+    history = History(folder_at(options.run), overrides)
     begin, end = choose_steps(history, options.first, options.last)
     segments = plan_segments(history, begin, end)
     _refuse_stored_code(history, segments, options.trusted)
@@ -119,13 +122,13 @@ def _count_ranks(config: Config) -> int:
 
 
 def _run_segment(
-    history: History, segment: Segment, start: Path | None, ranks: int, folder: Path, saves: bool
+    history: History, segment: Segment, start: Folder | None, ranks: int, folder: Path, saves: bool
 ) -> Outcome:
     settings: dict[str, Any] = {"job.dump_folder": str(folder), "checkpoint.folder": "checkpoint"}
     if start:
         settings["checkpoint"] = {"initial_load_path": str(start), "initial_load_model_only": False}
     cache = segment.config.data.cache_folder
-    if cache and Path(cache).expanduser().resolve().is_relative_to(history.run.resolve()):
+    if cache and Path(cache).expanduser().resolve().is_relative_to(str(history.run.resolve())):
         settings["data.cache_folder"] = str(folder.with_name("cache"))
     config = with_settings(segment.config, settings)
     hashes = dict(history.hashes)

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from minitrain.checkpoint import Manifest
@@ -23,6 +22,7 @@ from minitrain.methods.exact.fingerprint import (
     NumericsFingerprint,
     on_fewest_ranks,
 )
+from minitrain.runtime.remote import Folder
 from minitrain.tools.replay.history import History
 
 logger = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ def _for_this_machine(config: Config, numerics: NumericsFingerprint) -> Config:
     return with_settings(bare, settings)
 
 
-def _signs_of_a_script(manifest: Manifest, config: Config, run: Path) -> list[str]:
+def _signs_of_a_script(manifest: Manifest, config: Config, run: Folder) -> list[str]:
     if manifest.optimizer_assigned:
         raise ConfigError(
             f"{run} was trained by a script with its own optimizer, which a config cannot rebuild. "

@@ -16,6 +16,7 @@ from minitrain.errors import CheckpointError, DataError, listed
 from minitrain.guards.weights_hash import WeightsHash
 from minitrain.methods.exact import fingerprint
 from minitrain.runtime.logs import silence_scratch_run
+from minitrain.runtime.remote import Folder
 from minitrain.shards import bitwise_equal, local
 from minitrain.tools.replay.segments import Segment
 from minitrain.training.build.cpu import tune_process
@@ -32,7 +33,7 @@ TENSORS_AT_ONCE = 64
 class Job:
     segment: Segment
     hashes: dict[int, str]
-    checkpoints: dict[int, Path]
+    checkpoints: dict[int, Folder]
     saves: bool
     """Whether the next segment needs a checkpoint of this one."""
 
@@ -94,7 +95,7 @@ def _compare_steps(trainer: Trainer, job: Job, outcome: Outcome) -> None:
 
 
 @torch.no_grad()
-def _compare_tensors(trainer: Trainer, folder: Path) -> dict[str, float] | None:
+def _compare_tensors(trainer: Trainer, folder: Folder) -> dict[str, float] | None:
     """Weights and optimizer state. Each rank reads just its own shards, a few at a time."""
     world, gaps = trainer.world, dict[str, float]()
     own = LiveState(trainer.info, trainer.model, trainer.optimizer).tensors()

@@ -85,7 +85,7 @@ class Run(EngineTextGenerator):
             require_wandb(config)
         self.mesh = make_mesh(world, self.dims, reducer.extend_mesh)
         self.dtype = world.compute_dtype(config.training.mixed_precision_param)
-        self.checkpoints = Checkpointer(config, self.folder.path, world, self.dims)
+        self.checkpoints = Checkpointer(config, self.folder, world, self.dims)
         start, resumed = self.checkpoints.start, self.checkpoints.resumed
         with sync_errors():
             for resolver in seams.all(Resolver):
@@ -93,10 +93,10 @@ class Run(EngineTextGenerator):
         self.checkpoints.check_inputs()
 
         with sync_errors():
-            earlier_size = resumed.config["training"]["global_batch_size"] if resumed else None
+            earlier_size = self.checkpoints.batch_size.earlier
             self.plan = reducer.batch_plan.of(config, self.dims.dp, earlier_size)
             built = build_model.shard_model(config, self.mesh, self.dtype, seams, start)
-            self._exporting = Exporting(config, built.sharded.info, self.folder.path, not resumed)
+            self._exporting = Exporting(config, built.sharded.info, self.folder, not resumed)
         sharded, batch_size = built.sharded, self.plan.global_batch_size
         self.model, self.info, self.compiled = sharded.model, sharded.info, sharded.compiled
         unsaved = self.info.base_names if built.pretrained else set()
@@ -157,7 +157,8 @@ class Run(EngineTextGenerator):
             self._set_up_hook(hook)
         with self.world.control.sync_errors():
             run_id, earlier = (resumed.run_id, resumed.config) if resumed else (None, None)
-            self.folder.begin(self.resolved_config, saved.step, run_id, earlier)
+            fetch = self.checkpoints.fetch_records
+            self.folder.begin(self.resolved_config, saved.step, run_id, earlier, fetch)
             self._recorded = self.config if saved.step < self.config.training.steps else None
             self.metrics.open_writers(self)
         self.summary.announce(self)
@@ -188,6 +189,9 @@ class Run(EngineTextGenerator):
         if hasattr(self, "state_dict") and "trainer" not in self.checkpoints.state.added:
             self.add_state("trainer", self)  # a subclass's own state
         self.checkpoints.end_resume()
+        if self.checkpoints.uploader:
+            self.checkpoints.claim()
+        self.checkpoints.batch_size.write(self.plan.global_batch_size)
         self.folder.rewind()
 
     @contextmanager
@@ -259,8 +263,8 @@ class Run(EngineTextGenerator):
             self.checkpoints.saver.wait()
 
     def export(self: Any, merged: bool = True) -> None:
-        """Write the weights to `hf/` in the dump folder. Without `merged`, write only what is
-        trained over a frozen base."""
+        """Write the weights to `hf/`, in the dump folder or beside checkpoints at a URL. Without
+        `merged`, write only what is trained over a frozen base."""
         self._exporting.export(self, overlay_only=not merged)
 
     def close(self: Any) -> None:
@@ -270,6 +274,7 @@ class Run(EngineTextGenerator):
         self.source.close()
         try:
             self.wait_for_save()
+            self.checkpoints.upload_records()
         finally:
             self.folder.release()
             self.metrics.close()
