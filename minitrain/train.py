@@ -8,12 +8,17 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from minitrain.config import Config, load_config
 from minitrain.config.help import describe_keys
-from minitrain.errors import ERROR_FOLDER, MinitrainError
+from minitrain.errors import ERROR_FOLDER, CommError, ConfigError, MeshError, MinitrainError
+from minitrain.runtime import elastic
 from minitrain.runtime.openmp import limit_spinning
-from minitrain.runtime.signals import stop_signals
+from minitrain.runtime.signals import handle_stop_signals, heard_signals
+
+if TYPE_CHECKING:
+    from minitrain.training.trainer import Trainer
 
 RESUME_FILE = "MINITRAIN_RESUME_FILE"
 USAGE = """\
@@ -25,8 +30,10 @@ FILE is a path or the name of a shipped config, such as debug.toml. A boolean ma
 variables:
   CONFIG_FILE    the same as --config
   NGPU           ranks on this host (default: every GPU, or 2 CPU ranks, or as the degrees need)
-  NNODES         hosts (default: 1)
+  NNODES         hosts (default: 1), or MIN:MAX to go on when hosts leave or join
   RDZV_ENDPOINT  HOST:PORT at which several hosts meet
+  RDZV_CONF      more of torchrun's --rdzv-conf, such as last_call_timeout=10
+  MAX_RESTARTS   with MIN:MAX, the failures that a host restarts after (default: 100)
   LOG_RANK       whose log is shown (default: 0)
 
 keys:
@@ -50,15 +57,40 @@ def _train(config: Config) -> None:
     from minitrain.training.build.cpu import tune_process
     from minitrain.training.trainer import Trainer
 
+    _require_a_mesh(config)
     trainer = Trainer(config)
     if trainer.world.device.type == "cpu":
         tune_process(pool=bool(trainer.compiled))
     # For good: a signal that comes as the job ends must not turn its success into a failure.
-    for number in stop_signals():
-        signal.signal(number, lambda *_: trainer.request_stop())
+    handle_stop_signals(lambda _: trainer.request_stop())
     began = trainer.progress.step
     trainer.train()
     _mark_if_worth_resuming(trainer.config, began, trainer.progress.step)
+    _fail_if_hosts_change(trainer)
+
+
+def _fail_if_hosts_change(trainer: "Trainer") -> None:
+    """A host's agent sends SIGTERM as it leaves. If the ranks then succeeded, so would the job."""
+    config, step = trainer.config, trainer.progress.step
+    can_go_on = config.checkpoint.enable and step < config.training.steps
+    if can_go_on and elastic.is_restarted() and elastic.count_hosts() > 1:
+        with trainer.world.watch.phase("checkpoint"):
+            signals = set().union(*trainer.world.control.gather(heard_signals))
+        if signals == {signal.SIGTERM}:
+            raise CommError(f"The hosts are changing. Step {step} is saved.")
+
+
+def _require_a_mesh(config: Config) -> None:
+    from minitrain.parallel import ParallelDims
+
+    if elastic.is_restarted():
+        try:
+            ParallelDims.of(config.parallelism, int(os.environ["WORLD_SIZE"]))
+        except ConfigError as error:
+            raise MeshError(
+                f"No mesh fits {elastic.count_hosts()} host(s). {error} "
+                "The job goes on once a host that joins or leaves makes one fit."
+            ) from None
 
 
 def _mark_if_worth_resuming(config: Config, began: int, ended: int) -> None:

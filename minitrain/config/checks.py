@@ -18,6 +18,12 @@ def check_across_keys(config: Config) -> None:
             f"Use {f'{below} or ' if below else ''}{below + parts}."
         )
 
+    if parallelism.data_parallel_replicate_degree == parallelism.data_parallel_shard_degree == -1:
+        raise ConfigError(
+            "parallelism.data_parallel_replicate_degree and .data_parallel_shard_degree are both "
+            "-1. Set the second to the ranks that share one replica, such as a host's."
+        )
+
     option = config.activation_checkpoint.selective_ac_option
     if option != "op" and not (option.isdecimal() and int(option) > 0):
         raise ConfigError(

@@ -37,6 +37,7 @@ class ParallelDims:
         """The layout with the fewest ranks that has the configured degrees."""
         dims = cls(**{axis: getattr(settings, key) for axis, key in KEYS.items()})
         asked, experts = dims, dims.ep * dims.etp
+        dims = dataclasses.replace(dims, replicate=max(dims.replicate, 1))
         if dims.shard < 0:
             dims = dataclasses.replace(dims, shard=experts // math.gcd(experts, dims.cp * dims.tp))
         if dims.world_size > MOST_RANKS:
@@ -48,7 +49,8 @@ class ParallelDims:
     def of(cls, settings: ParallelismConfig, world_size: int) -> "ParallelDims":
         check_world_size(world_size)
         dims = cls.smallest(settings)
-        fixed, unit = settings.data_parallel_shard_degree > 0, dims.world_size
+        free = "replicate" if settings.data_parallel_replicate_degree < 0 else "shard"
+        fixed, unit = getattr(settings, KEYS[free]) > 0, dims.world_size
         if world_size % unit or (fixed and world_size != unit):
             asked = [f"parallelism.{key} = {getattr(settings, key)}" for key in KEYS.values()]
             asked = [text for text in asked if not text.endswith((" 1", " -1"))] or asked[2:3]
@@ -60,7 +62,7 @@ class ParallelDims:
                 f"{listed(asked)} cannot run on a world size of {world_size}. "
                 f"Start {sizes} rank(s) (NGPU){advice}."
             )
-        dims = dataclasses.replace(dims, shard=dims.shard * world_size // unit)
+        dims = dataclasses.replace(dims, **{free: getattr(dims, free) * world_size // unit})
         if (ranks := dims.fsdp * dims.tp) % (dims.ep * dims.etp):
             raise ConfigError(
                 f"{dims.setting('ep')} times {dims.setting('etp')} does not divide the {ranks} "

@@ -4,19 +4,22 @@ import logging
 import math
 import os
 import signal
+import sys
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from ipaddress import ip_address
 from pathlib import Path
 
 import psutil
 from torch.distributed import DistError
 from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
 from minitrain.config.schema import CommConfig
 from minitrain.errors import ERROR_FOLDER, HOST_FOLDER, SEE_PLAN, ConfigError
+from minitrain.runtime.elastic import MAX_RESTARTS, watching_errors
 from minitrain.runtime.host import usable_cores
 from minitrain.runtime.limits import MOST_RANKS
 from minitrain.runtime.rendezvous import MOST_PORT, address_towards, whole_number
@@ -27,6 +30,15 @@ MOST_RANKS_PER_HOST = 512
 
 def count_from(variable: str, default: int) -> int:
     return whole_number(variable, os.environ.get(variable) or str(default), 1, MOST_RANKS)
+
+
+def elastic_hosts() -> range | None:
+    """The numbers of hosts that NNODES allows, if it is MIN:MAX."""
+    least, colon, most = os.environ.get("NNODES", "").partition(":")
+    if not colon:
+        return None
+    fewest = whole_number("NNODES's MIN", least, 1, MOST_RANKS)
+    return range(fewest, whole_number("NNODES's MAX", most, fewest, MOST_RANKS) + 1)
 
 
 def check_ranks_per_host(ranks: int) -> None:
@@ -41,18 +53,25 @@ def launch(
     module: str,
     arguments: list[str],
     ranks: int,
-    hosts: int = 1,
+    hosts: int | range = 1,
     endpoint: str = "",
     timeout: float = CommConfig.init_timeout_seconds,
+    save_timeout: float = CommConfig.save_timeout_seconds,
 ) -> str | None:
-    """Run `python -m module` on `ranks` local ranks. Returns what went wrong, if anything did."""
+    """Run `python -m module` on `ranks` local ranks. Returns what went wrong, if anything did.
+
+    With a range of `hosts`, the ranks are restarted whenever a host leaves or joins.
+    """
     check_ranks_per_host(ranks)
     if hosts == 1:
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     else:
-        meeting = _meeting_of_hosts(hosts, endpoint, math.ceil(timeout))
+        nodes = f"{hosts[0]}:{hosts[-1]}" if isinstance(hosts, range) else str(hosts)
+        meeting = _meeting_of_hosts(nodes, endpoint, math.ceil(timeout))
     # torchrun would kill its ranks 30 s after a signal, perhaps in mid-save. So we take those.
     options = [f"--nproc-per-node={ranks}", "--signals-to-handle=SIGQUIT", *meeting]
+    if is_elastic := isinstance(hosts, range):
+        options += _elastic_options(save_timeout)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // ranks, 1)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
 
@@ -63,9 +82,16 @@ def launch(
     ):
         os.environ[ERROR_FOLDER], os.environ[HOST_FOLDER] = folder, host_folder
         try:
-            torchrun.run(torchrun.parse_args([*options, "-m", module, *arguments]))
+            with watching_errors(Path(folder)) if is_elastic else nullcontext():
+                torchrun.run(torchrun.parse_args([*options, "-m", module, *arguments]))
         except ChildFailedError as error:
-            return _report(Path(folder), error)
+            gave_up = "\nThe restarts are used up. To allow more, raise MAX_RESTARTS."
+            is_tired = is_elastic and not _messages(Path(folder))
+            return _report(Path(folder), error) + gave_up * is_tired
+        except SignalException as error:
+            if not (is_elastic and error.sigval == signal.SIGTERM):
+                sys.exit(128 + error.sigval)
+            return "\n".join(_messages(Path(folder))) or None
         except (RendezvousError, DistError) as error:
             lost = (
                 f"CommError: Lost the other hosts, or never met them at {endpoint} within "
@@ -77,7 +103,21 @@ def launch(
     return None
 
 
-def _meeting_of_hosts(hosts: int, endpoint: str, seconds: int) -> list[str]:
+def _elastic_options(save_timeout: float) -> list[str]:
+    # With the store that the agents share by default, they tell a host that joins no address,
+    # and keep that of a first host that has left.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    # --shutdown-timeout, in a form that a torchrun without it passes over.
+    os.environ.setdefault("PET_SHUTDOWN_TIMEOUT", str(math.ceil(save_timeout)))
+    restarts = os.environ.get("MAX_RESTARTS") or str(MAX_RESTARTS)
+    # On SIGTERM the agent waits for its ranks, and leaves the rendezvous open for the other hosts.
+    return [
+        f"--max-restarts={whole_number('MAX_RESTARTS', restarts, 1, 10**9)}",
+        "--signals-to-handle=SIGQUIT,SIGTERM",
+    ]
+
+
+def _meeting_of_hosts(hosts: str, endpoint: str, seconds: int) -> list[str]:
     host, _, port = endpoint.rpartition(":")
     if not host or not port.isdecimal():
         raise ConfigError(f"NNODES={hosts} needs RDZV_ENDPOINT=HOST:PORT, naming one of the hosts.")
@@ -89,6 +129,7 @@ def _meeting_of_hosts(hosts: int, endpoint: str, seconds: int) -> list[str]:
     options = [f"--nnodes={hosts}", "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}"]
     # Left alone, torchrun waits a minute for the endpoint's host, and ten for the others.
     settings = f"--rdzv-conf=read_timeout={seconds},join_timeout={seconds}"
+    settings += f",{more}" if (more := os.environ.get("RDZV_CONF")) else ""
     if ip_address(own).is_loopback:
         return [*options, settings]
     # By address: torchrun goes by the host's name, which other hosts often cannot resolve.
@@ -103,8 +144,8 @@ class _Relay:
 
     def __call__(self, number: int) -> None:
         ranks = psutil.Process().children()
-        if not ranks:
-            raise SystemExit(128 + number)
+        if not ranks:  # on any other exception, the agent would close the rendezvous for all hosts
+            raise SignalException("No rank is running.", signal.Signals(number))
         impatient = number == signal.SIGINT and self.interrupted
         self.interrupted |= number == signal.SIGINT
         for rank in ranks:
@@ -134,4 +175,4 @@ def _report(folder: Path, error: ChildFailedError) -> str:
         messages.append(f"Rank {rank} was ended by {signal.Signals(-endings[rank]).name}.")
     if endings[rank] == -signal.SIGKILL:
         messages.append(f"The system does that when memory runs out. {SEE_PLAN}")
-    return "\n".join(messages) or f"Rank {rank} failed; its traceback is above."
+    return "\n".join(messages) or f"Rank {rank} failed; its error is above."

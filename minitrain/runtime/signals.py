@@ -4,6 +4,10 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+heard_signals: set[int] = set()
+"""Those that have asked this process to stop."""
 
 
 def stop_signals() -> list[int]:
@@ -13,11 +17,21 @@ def stop_signals() -> list[int]:
     return numbers
 
 
-@contextmanager
-def on_stop_signal(react: Callable[[int], None]) -> Iterator[None]:
+def handle_stop_signals(react: Callable[[int], None]) -> dict[int, Any]:
+    """Returns the earlier handlers."""
+
+    def handle(number: int, _frame: object) -> None:
+        heard_signals.add(number)
+        react(number)
+
     # Only the main thread may handle signals.
     numbers = stop_signals() if threading.current_thread() is threading.main_thread() else []
-    before = {number: signal.signal(number, lambda got, _: react(got)) for number in numbers}
+    return {number: signal.signal(number, handle) for number in numbers}
+
+
+@contextmanager
+def on_stop_signal(react: Callable[[int], None]) -> Iterator[None]:
+    before = handle_stop_signals(react)
     try:
         yield
     finally:

@@ -249,7 +249,8 @@ class Search:
         return True
 
     def _degrees(self, axis: str, values: Iterable[int]) -> list[int]:
-        return self._choices(f"parallelism.{KEYS[axis]}", values)
+        chosen = self._choices(f"parallelism.{KEYS[axis]}", values := list(values))
+        return values if chosen == [-1] else chosen  # which leaves it free
 
     def _choices(self, key: str, values: Iterable[Any]) -> list[Any]:
         return [attrgetter(key)(self.config)] if key in self.pinned else list(values)
