@@ -65,27 +65,29 @@ def skipping_a_module(trainer, batch):
         mlp.register_forward_hook(lambda _, __, out: out.detach() if next(turns) else out)
 
 
-@pytest.mark.parametrize(
-    "model, extra, edit",
-    [
-        (TIED, {"training.global_batch_size": 5}, uneven_documents),
-        (TIED, {"training.exact": True}, uneven_documents),
-        (LLAMA, BFLOAT16 | {"training.steps": 1}, skipping_a_module),
-        *(
-            pytest.param(model, extra, uneven_documents, marks=pytest.mark.slow)
-            for model, extra in [
-                (DEEPSEEK, layout(ep=2) | {"activation_checkpoint.mode": "full"}),
-                (DEEPSEEK, layout(tp=2) | {"objective.mtp_weight": 0.3}),
-                (LLAMA, layout(replicate=2) | {"lora.rank": 2}),
-                (LLAMA, {"training.freeze": ["model.embed_tokens.*", "model.layers.[01].*"]}),
-            ]
-        ),
-    ],
-)
-def test_the_results_are_those_of_reducing_each_microbatch(model, extra, edit, tmp_path):
-    settings = tiny(tmp_path, model) | ONE_ROW | extra
-    found = run_cases(2, record, {"each": (settings, edit), "once": (settings | ONCE, edit)})
-    assert_same(found["once"], found["each"], 0 if "training.exact" in extra else 2e-4)
+FROZEN = {"training.freeze": ["model.embed_tokens.*", "model.layers.0.*"]}
+QUICK = [
+    (TIED, {"training.exact": True}, uneven_documents),
+    (LLAMA, BFLOAT16 | {"training.steps": 1}, skipping_a_module),
+]
+MORE = [
+    (TIED, {"training.global_batch_size": 5}, uneven_documents),
+    (DEEPSEEK, layout(ep=2) | {"activation_checkpoint.mode": "full"}, uneven_documents),
+    (DEEPSEEK, layout(tp=2) | {"objective.mtp_weight": 0.3}, uneven_documents),
+    (LLAMA, layout(replicate=2) | {"lora.rank": 2}, uneven_documents),
+    (LLAMA, FROZEN, uneven_documents),
+]
+
+
+@pytest.mark.parametrize("cases", [QUICK, pytest.param(MORE, marks=pytest.mark.slow)])
+def test_the_results_are_those_of_reducing_each_microbatch(cases, tmp_path):
+    small, jobs = ONE_ROW | sizes(num_hidden_layers=2) | {"training.steps": 2}, {}
+    for n, (model, extra, edit) in enumerate(cases):
+        settings = tiny(tmp_path, model) | small | extra
+        jobs |= {(n, "each"): (settings, edit), (n, "once"): (settings | ONCE, edit)}
+    found = run_cases(2, record, jobs)
+    for n, (_, extra, _) in enumerate(cases):
+        assert_same(found[n, "once"], found[n, "each"], 0 if "training.exact" in extra else 2e-4)
 
 
 def test_it_is_refused_beside_always_resharding():
