@@ -57,8 +57,8 @@ def parse(cuda: bool) -> argparse.Namespace:
     add("overrides", nargs="*", help="for example: -- --optimizer.state_dtype float8")
     args = parser.parse_args()
     for ranks in args.ranks:
-        if ranks > 1 and {*TUNING, *ON_POLICY} & set(args.workload):
-            parser.error("the workloads that TRL runs are measured with --ranks 1")
+        if ranks > 1 and {*TUNING, *ON_POLICY, "choices"} & set(args.workload):
+            parser.error("the workloads on SmolLM2 are measured with --ranks 1")
         if (args.rows or ranks) % ranks:
             parser.error(f"--rows must be a multiple of the {ranks} ranks")
         if cuda and ranks > torch.cuda.device_count():
@@ -80,7 +80,7 @@ def contenders(args: argparse.Namespace, workload: str) -> list[str]:
     trainers = {"minitrain", *PEERS[workload]}
     asked = [name for name in CONTENDERS if {name, name.split("-")[0]} & set(args.contenders)]
     names = [name for name in asked if name.split("-")[0] in trainers]
-    if workload == "muon":  # nobody compiles it
+    if workload in ("muon", "choices"):  # nobody compiles these
         names = [name for name in names if name.endswith("eager")]
     ours = [name for name in names if "minitrain" in name]
     if args.baseline:
@@ -95,6 +95,8 @@ def usual_rows(workload: str, ranks: int, cuda: bool) -> int:
         return (14 if workload == "lora" else 6) * (4 if cuda else 1)
     if workload in ON_POLICY:
         return (2 if workload == "grpo" else 8) * (4 if cuda else 1)
+    if workload == "choices":
+        return 256 if cuda else 8
     if workload == "masks":
         return ranks
     return 2 * ranks if cuda else math.lcm(8, ranks)
@@ -105,7 +107,7 @@ def main() -> int:
     device = "cuda" if cuda else "cpu"
     args = parse(cuda)
     machine, fast_bfloat16 = hardware(cuda)
-    packages = ("torch", "transformers", "torchtitan", "trl", "peft")
+    packages = ("torch", "transformers", "torchtitan", "trl", "peft", "lm_eval")
     versions = {
         found.name: found.version for name in packages for found in distributions(name=name)
     }

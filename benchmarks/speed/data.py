@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.speed.workloads import (
+    CHOICE_TOKENS,
+    CHOICES,
     COMPLETION_TOKENS,
     ON_POLICY,
     PROMPT_TOKENS,
+    QUESTION_TOKENS,
     SMOLLM2,
     TUNING,
     Case,
@@ -44,6 +47,17 @@ def write_data(case: Case) -> Work:
             records = [{"prompt": p, "chosen": a, "rejected": b} for p, a, b in columns]
         _write_records(case, records)
         return _tuning_work(records)
+    if case.workload == "choices":  # each word is one token
+        sizes = lengths(QUESTION_TOKENS, case.rows, 280)
+        choices = [lengths(CHOICE_TOKENS, CHOICES, 180) for _ in sizes]
+        words = [
+            [" ".join(random.choice(WORDS, n)) for n in (q, *c)] for q, c in zip(sizes, choices)
+        ]
+        _write_records(case, [{"question": q, "choices": c, "answer": 0} for q, *c in words])
+        np.save(case.folder / "unused.npy", np.zeros(case.rows * case.seq_len + 1, np.int64))
+        answers = sum(map(sum, choices))
+        print(f"{sum(sizes)} tokens of questions, and {answers} of choices")
+        return Work(answers, 2 * _multiply_adds(sum(sizes) + answers, answers))
     if case.workload in ON_POLICY:  # each word is one token
         texts = (
             "".join(f" {x}" for x in random.choice(WORDS, PROMPT_TOKENS))
@@ -69,20 +83,30 @@ def _write_records(case: Case, records: list[Any]) -> None:
 
 
 def _tuning_work(records: list[dict[str, Any]]) -> Work:
-    """The FLOPs are the least that frozen weights need: no padding, and logits only for answers."""
-    from transformers import AutoConfig, AutoTokenizer
+    """The FLOPs are the least that frozen weights need: no padding, a record's prompt once, and
+    logits only for answers."""
+    from transformers import AutoTokenizer
 
-    config, tokenizer = AutoConfig.from_pretrained(SMOLLM2), AutoTokenizer.from_pretrained(SMOLLM2)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
 
     def count(messages: list, **options: bool) -> int:
         return len(tokenizer.apply_chat_template(messages, **options)["input_ids"])
 
-    tokens = labels = 0
+    prompts = labels = 0
     for record in records:
-        for key in record.keys() - {"prompt"}:
-            tokens += (whole := count(record["prompt"] + record[key]))
-            labels += whole - count(record["prompt"], add_generation_prompt=True)
+        prompts += (prompt := count(record["prompt"], add_generation_prompt=True))
+        answers = (record[key] for key in record.keys() - {"prompt"})
+        labels += sum(count(record["prompt"] + answer) - prompt for answer in answers)
+    print(f"{prompts} tokens of prompts, and {labels} of answers")
+    return Work(labels, 4 * _multiply_adds(prompts + labels, labels))
+
+
+def _multiply_adds(tokens: int, labels: int) -> int:
+    """Of SMOLLM2's linear layers, in a forward pass."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(SMOLLM2)
     heads = config.num_attention_heads + config.num_key_value_heads
     layer = config.hidden_size * (2 * heads * config.head_dim + 3 * config.intermediate_size)
     head = config.hidden_size * config.vocab_size
-    return Work(labels, 4 * (tokens * config.num_hidden_layers * layer + labels * head))
+    return tokens * config.num_hidden_layers * layer + labels * head

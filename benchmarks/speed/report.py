@@ -19,6 +19,8 @@ def table(case: Case, work: Work, results: dict[str, Result]) -> str:
     matmul = done.pop("matmul", None)
     rates = [2 * case.matmul_size**3 / s for s in matmul.step_seconds] if matmul else []
     peers = [name for name in done if not name.startswith(("minitrain", "exact"))]
+    baselines = [name for name in peers if name.startswith("baseline")]
+    peers = [name for name in peers if name not in baselines] or baselines
     # One peer for all rounds: the best of each round would add the noise to the peers' side.
     faster = min(peers, key=lambda name: median(done[name].step_seconds), default=None)
     leaner = min(peers, key=lambda name: done[name].peak_bytes, default=None)
@@ -43,6 +45,13 @@ def table(case: Case, work: Work, results: dict[str, Result]) -> str:
             ratios = [peer / own for peer, own in zip(done[faster].step_seconds, seconds)]
             row[f"speed over {faster}"] = spread(ratios)
             row[f"memory over {leaner}"] = f"{result.peak_bytes / done[leaner].peak_bytes:.2f}x"
+        if (
+            earlier := done.get(name.replace("minitrain", "baseline"))
+            if "minitrain" in name
+            else None
+        ):
+            ratios = [was / own for was, own in zip(earlier.step_seconds, seconds)]
+            notes.append(f"\n{name} has {spread(ratios)} the speed of the baseline.")
         if plain := done.get(name.replace("exact", "minitrain")) if "exact" in name else None:
             ratios = [own / usual for usual, own in zip(plain.step_seconds, seconds)]
             notes.append(f"\n{name} takes {spread(ratios)} the time of a usual step.")

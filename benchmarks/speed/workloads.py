@@ -57,6 +57,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNING = ("lora", "dpo")
 """These adapt SMOLLM2, and a step is one pass over their data."""
 LORA_RANK = 8
+QUESTION_TOKENS, CHOICE_TOKENS, CHOICES = 48, 12, 4
+"""The mean sizes in `choices`, where SMOLLM2 scores questions and nothing is trained."""
 ON_POLICY = {"grpo": 8, "distill": 1}
 """These train all of SMOLLM2 on so many completions of each prompt. TRL distils on only one."""
 TEACHER, PROMPT_TOKENS, COMPLETION_TOKENS = "HuggingFaceTB/SmolLM2-135M", 128, 32
@@ -68,6 +70,7 @@ PEERS = {
     "muon": ("torch_muon",),
     "lora": ("trl", "trl_packed"),
     "dpo": ("trl",),
+    "choices": ("lm_eval",),
     "grpo": ("trl",),
     "distill": ("trl",),
 }
@@ -77,7 +80,7 @@ LEARNING_RATE = 3e-4
 def shape(workload: str, scale: str) -> tuple[dict[str, Any], int]:
     """A workload's architecture and sequence length."""
     column = SCALES.index(scale)
-    if workload in TUNING:
+    if workload in (*TUNING, "choices"):
         return {}, 512
     if workload in ON_POLICY:
         return {}, PROMPT_TOKENS + COMPLETION_TOKENS
@@ -110,7 +113,7 @@ class Case:
 
     @property
     def data(self) -> Path:
-        is_text = self.workload in (*TUNING, *ON_POLICY, "masks")
+        is_text = self.workload in (*TUNING, *ON_POLICY, "masks", "choices")
         return self.folder / ("records.jsonl" if is_text else "tokens.npy")
 
     @property

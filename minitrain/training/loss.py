@@ -123,7 +123,8 @@ def divisors_of(terms: Mapping[str, Term], counts: Mapping[str, float], owner: s
 
 
 def checked_sums(objective: Objective, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
-    sums = objective.sums(predictions, batch)
+    metrics = objective.metrics(predictions, batch).items()
+    sums = {k: x for k, x in metrics if k in objective.terms} | objective.sums(predictions, batch)
     if sums.keys() != objective.terms.keys() or any(x.ndim for x in sums.values()):
         found = listed(f"{name} of shape {list(x.shape)}" for name, x in sums.items())
         raise ConfigError(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from minitrain.config import METHODS, Config
 from minitrain.data.batch import Batch, count_labels, count_sequences
+from minitrain.data.samples import ChatSamples
 from minitrain.errors import ConfigError, MinitrainError
 from minitrain.nn.predictions import HeadRequest, Predictions
 from minitrain.plugins import construct, import_named
@@ -103,6 +104,10 @@ class Objective:
         """Each term's sum over a microbatch. On any mesh, these are full sequences [B, S]."""
         raise NotImplementedError
 
+    def metrics(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
+        """Sums for those of `terms` that `sums` leaves out, so that a subclass may override it."""
+        return {}
+
     def memory(self, info: "ModelInfo", dtype: torch.dtype) -> dict[str, tuple[int, int]]:
         """For `plan`, the bytes of what it keeps: sharded as the model is, and on each rank."""
         return {}
@@ -118,6 +123,11 @@ class NextToken(Objective):
     head = HeadRequest(fused=True)
     needs_global_batch = False
     is_cross_entropy = True
+
+    def setup(self, engine: "Engine", data: "TrainingData", previous: Objective | None) -> None:
+        # Chats leave padding, and begin with one system prompt. A bitwise run keeps its shapes.
+        are_chats = all(isinstance(source, ChatSamples) for source in data.sources)
+        self.shares_prompts = are_chats and not engine.config.training.is_bitwise
 
     def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
         return {"loss": predictions.cross_entropy}

@@ -1,5 +1,7 @@
 """A prompt that is computed once, against the same documents each in full."""
 
+import json
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,12 +17,14 @@ from tests import reference
 from tests.families import FAMILIES
 from tests.harness import (
     assert_same,
+    curve,
     from_folder,
     layout,
     make_trainer,
     on_ranks,
     record,
     run_cases,
+    train,
 )
 
 
@@ -156,3 +160,45 @@ def test_sharing_changes_nothing_on_a_mesh(tmp_path):
     cases = {k: [settings | x | {"job.dump_folder": str(tmp_path / k)}] for k, x in meshes.items()}
     for found in run_cases(4, record, cases).values():
         assert_same(found, expected)
+
+
+def chat_settings(folder):
+    """Chats of uneven lengths with one system prompt, and LoRA with dropout."""
+    reference.save_random_model(folder / "start", reference.LLAMA, tokenizer=True)
+    template = "{% for m in messages %}{{ m.role[0] | upper }}{{ m.content }}.{% endfor %}"
+    template += "{% if add_generation_prompt %}A{% endif %}"
+    (folder / "start/tokenizer_config.json").write_text(
+        json.dumps({"chat_template": template, "eos_token": "."})
+    )
+    turns = lambda n: [("system", "BE BRIEF"), ("user", "Q" * n), ("assistant", str(7**n))]  # noqa: E731
+    chats = ([{"role": r, "content": text} for r, text in turns(1 + n % 9)] for n in range(30))
+    (folder / "chats.jsonl").write_text("\n".join(json.dumps({"messages": x}) for x in chats))
+    return from_folder(folder) | {
+        "training.dataset": str(folder / "chats.jsonl"),
+        "training.seq_len": 64,
+        "training.steps": 1,
+        "training.global_batch_size": 5,
+        "training.local_batch_size": 3,
+    }
+
+
+def test_chats_are_packed_and_share_their_system_prompt(tmp_path):
+    settings = chat_settings(tmp_path)
+    expected = record(settings, lambda trainer, _: setattr(trainer.objective, "shares_prompts", 0))
+    assert_same(in_this_process(settings), {name: x.values for name, x in expected.items()})
+    trainer = make_trainer(settings)
+    parts = trainer.engine.split(batch := trainer.next_batch(), trainer.objective)
+    trainer.close()
+    assert [len(part.padded["labels"]) for part in parts] == [1, 1]
+    assert sum(part.padded["labels"].numel() for part in parts) < batch["is_token"].sum()
+
+
+@pytest.mark.slow
+def test_packed_chats_have_the_same_dropout_on_a_mesh(tmp_path):
+    settings = chat_settings(tmp_path) | {"lora.rank": 2, "lora.dropout": 0.3}
+    meshes = {"one": {}, "pp": layout(pp=2), "cp": layout(cp=2), "fsdp": {}}
+    for name, mesh in meshes.items():
+        own = settings | mesh | {"job.dump_folder": str(tmp_path / name), "training.steps": 2}
+        on_ranks(1 if name == "one" else 2, train, own)
+        meshes[name] = curve(own)
+        assert_close(meshes[name], meshes["one"], rtol=1e-5, atol=0)

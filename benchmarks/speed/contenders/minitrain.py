@@ -1,6 +1,7 @@
 """minitrain's own `Trainer`, with its defaults for all but the shape of the work."""
 
 import importlib
+import json
 import zlib
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ def build(case: Case, compiled: bool) -> Loop:
     }
     if case.workload in ON_POLICY:
         settings |= _on_policy(case)
+    elif case.workload == "choices":
+        settings |= _choices(case)
     else:
         settings |= _tuning(case) if case.workload in TUNING else _pretraining(case)
     config = _config(case, settings)
@@ -49,6 +52,8 @@ def build(case: Case, compiled: bool) -> Loop:
     # A baseline from before `tune_process` tunes itself.
     if case.device == "cpu" and (tune := getattr(getattr(minitrain, "cpu", 0), "tune_process", 0)):
         tune(pool=compiled)
+    if case.workload == "choices":
+        return Loop(trainer.score_tasks)
     if case.workload == "muon":
         for name, parameter in trainer.model.named_parameters():
             if ".layers." in name and parameter.ndim == 2:
@@ -80,10 +85,24 @@ def _pretraining(case: Case) -> dict[str, Any]:
 
 def _tuning(case: Case) -> dict[str, Any]:
     own = {"data.packing": "best_fit"} if case.workload == "lora" else {"objective.name": "dpo"}
+    # On a CPU, a microbatch has about 512 tokens. A baseline that would pad pairs takes one.
+    packs = Path(minitrain.__file__).with_name("data").joinpath("sharing.py").exists()
+    size = 2 if case.workload == "dpo" and packs else 1
     return own | {
         "model.from_pretrained": SMOLLM2,
         "lora.rank": LORA_RANK,
-        "training.local_batch_size": 1 if case.device == "cpu" else case.rows,
+        "training.local_batch_size": size if case.device == "cpu" else case.rows,
+    }
+
+
+def _choices(case: Case) -> dict[str, Any]:
+    task = {"dataset": str(case.data), "prompt": "{{ question }}"}
+    task |= {"choices": "choices", "answer": "answer"}
+    return {
+        "model.from_pretrained": SMOLLM2,
+        "training.dataset": case.folder / "unused.npy",
+        "training.local_batch_size": 8 if case.device == "cpu" else case.rows,
+        "evaluation.tasks": json.dumps([task]),
     }
 
 

@@ -19,12 +19,17 @@ class DPO(Objective):
     terms: Mapping[str, Term] = {
         "loss": Term("sequences"),
         **dict.fromkeys(["margin", "accuracy", "chosen_log_ratio"], Term("sequences", weight=0)),
+        **dict.fromkeys(["rewards/chosen", "rewards/rejected"], Term("sequences", weight=0)),
+        **dict.fromkeys(
+            ["rewards/margins", "rewards/accuracies", "logps/chosen", "logps/rejected"],
+            Term("sequences", weight=0, shown=False),
+        ),
     }
     records = "minitrain.methods.dpo.records:Pairs"
     documents_per_sequence = 2
     shares_prompts = True
     fine_tuning_lr = 1e-6
-    reference = Reference()
+    beta, reference = 0.1, Reference()
 
     def __init__(self, beta: float = 0.1) -> None:
         self.beta = beta
@@ -37,6 +42,19 @@ class DPO(Objective):
             "margin": margins.sum(),
             "accuracy": (margins > 0).double().sum(),
             "chosen_log_ratio": chosen.sum(),
+        }
+
+    def metrics(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
+        """Under TRL's names. A margin can grow while both answers become less likely."""
+        log_probs = answer_log_probs(predictions, batch).detach()  # [B, 2]
+        chosen, rejected = (self.beta * (log_probs - batch.get("reference", 0))).unbind(1)
+        return {
+            "logps/chosen": log_probs[:, 0].sum(),
+            "logps/rejected": log_probs[:, 1].sum(),
+            "rewards/chosen": chosen.sum(),
+            "rewards/rejected": rejected.sum(),
+            "rewards/margins": (chosen - rejected).sum(),
+            "rewards/accuracies": (chosen > rejected).double().sum(),
         }
 
     def prepare(self, batch: Batch) -> Batch:

@@ -59,7 +59,8 @@ def step(trainer: Trainer, look: Look, follows: Config | None = None) -> StepRes
     if trainer.objective.generates and not follows:
         rollouts.record(trainer)
     trainer.reduce_gradients()
-    named = dict(trainer.model.named_parameters())
+    # A packed base has no gradient, and its bytes are laid out for the mesh.
+    named = {k: p for k, p in trainer.model.named_parameters() if p.is_floating_point()}
     look(
         "gradients",
         {k: torch.zeros_like(p) if p.grad is None else p.grad for k, p in named.items()},

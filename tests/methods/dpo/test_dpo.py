@@ -50,13 +50,14 @@ def random_pairs(seed, count):
 PAIRS, HELD_OUT = random_pairs(0, BATCH * STEPS), random_pairs(1, 7)
 
 
+def log_prob(model, prompt, answer):
+    ids = torch.tensor([*(prompt + answer).encode()])
+    losses = F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+    return -losses[-len(answer) :].sum()
+
+
 def log_ratios(net, frozen, pairs):
     """Of the chosen and of the rejected answers, each run alone."""
-
-    def log_prob(model, prompt, answer):
-        ids = torch.tensor([*(prompt + answer).encode()])
-        losses = F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
-        return -losses[-len(answer) :].sum()
 
     def ratio(*texts):
         return log_prob(net, *texts) - log_prob(frozen, *texts)
@@ -91,7 +92,14 @@ def plain_loop(net):
         "val_margin": margins.mean().item(),
         "val_accuracy": (margins > 0).double().mean().item(),
         "val_chosen_log_ratio": chosen.mean().item(),
+        "val_rewards/chosen": BETA * chosen.mean().item(),
+        "val_rewards/rejected": BETA * rejected.mean().item(),
+        "val_rewards/margins": BETA * margins.mean().item(),
+        "val_rewards/accuracies": (margins > 0).double().mean().item(),
     }
+    for side in ("chosen", "rejected"):
+        log_probs = [log_prob(net, pair["prompt"], pair[side]).item() for pair in HELD_OUT]
+        validation[f"val_logps/{side}"] = np.mean(log_probs)
     return steps, validation
 
 
@@ -164,6 +172,23 @@ def test_a_run_from_weights_takes_those_as_its_reference(finished, tmp_path):
     batch["input_ids"][3, 0] += 1
     with pytest.raises(DataError, match=r"no reference for pairs\.jsonl#8\."):
         trainer.forward_backward(batch)
+    trainer.close()
+
+
+class OwnLoss(DPO):
+    def sums(self, predictions, batch):
+        return dict.fromkeys((*KEYS[:3], "accuracy"), predictions.cross_entropy)
+
+
+class OwnTerms(DPO):
+    terms = {key: DPO.terms[key] for key in (*KEYS[:3], "accuracy")}  # noqa: RUF012
+
+
+def test_a_subclass_need_not_know_of_trls_metrics(plain, tmp_path):
+    trainer = make_trainer(settings_of(plain[0], tmp_path) | {"validation.enable": False})
+    for kind in (OwnLoss, OwnTerms):
+        trainer.objective = kind()
+        assert ("logps/rejected" in trainer.train_step().metrics) == (kind is OwnLoss)
     trainer.close()
 
 
@@ -260,10 +285,9 @@ def test_losses_equal_those_of_trl(tmp_path, form):
         train_dataset=datasets.Dataset.from_list(records), processing_class=tokenizer,
     )  # fmt: skip
     theirs.train()
-    expected = [
-        [row["loss"], row["rewards/margins"] / BETA, row["grad_norm"]]
-        for row in theirs.state.log_history[:STEPS]
-    ]
-    found = curve(settings, ("loss", "margin", "grad_norm"))
+    keys = ["loss", "grad_norm", "rewards/margins"]
+    keys += [f"{kind}/{side}" for kind in ("rewards", "logps") for side in ("chosen", "rejected")]
+    expected = [[row[key] for key in keys] for row in theirs.state.log_history[:STEPS]]
+    found = curve(settings, keys)
     print(form, found, np.array(expected), sep="\n")
     np.testing.assert_allclose(found, expected, rtol=2e-4, atol=5e-5)

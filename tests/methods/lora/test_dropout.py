@@ -1,6 +1,7 @@
 """LoRA dropout: PEFT's maths given the same masks, and the same masks on any mesh."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -41,13 +42,14 @@ BY_OP = {"activation_checkpoint.mode": "selective"}
 BY_OP |= {"activation_checkpoint.selective_ac_option": "op"}
 
 
-def masks(rate=0.25, part="block 0", salt=1, batch="batch 1", first=0):
+def masks(rate=0.25, part="block 0", salt=1, batch="batch 1", first=0, compiled=False):
     """[sequences, tokens, units], times the gain."""
     ids = Batch(input_ids=torch.zeros(8, 128))
     bits = Microbatch(ids, ids, range(first, first + 8)).with_random_bits(0, batch).padded
     dropout, x = Dropout(rate, part, SequenceShard(), ONE_RANK), torch.ones(8, 128, 256)
     dropout.begin(nn.Module(), bits)
-    return dropout.linear(x.flatten(0, 1), torch.eye(256), dropout.keys_of(x), salt, 0).view_as(x)
+    linear = torch.compile(dropout.linear) if compiled else dropout.linear
+    return linear(x.flatten(0, 1), torch.eye(256), dropout.keys_of(x), salt, 0).view_as(x)
 
 
 def test_masks_have_the_rate_and_are_independent():
@@ -122,12 +124,19 @@ def test_the_masks_are_the_same_on_any_mesh(tmp_path):
         assert_same(found, expected)
 
 
+def traced_steps(settings):
+    """Inductor would take a minute, so it compiles only a mask."""
+    assert torch.equal(masks(compiled=True), masks())
+    torch.compile = partial(torch.compile, backend="aot_eager")
+    return {k: x for k, x in record(settings).items() if x.values.is_floating_point()}
+
+
 @pytest.mark.slow
 def test_compiled_blocks_draw_the_same_masks_on_a_quantised_base(tmp_path):
     settings = experts_settings(tmp_path, "qwen3_moe") | {"lora.quantize": "nf4"} | BY_OP
     compiled = {"compile.enable": True, "compile.components": ["model"]}
     cases = {"eager": (settings,), "compiled": (settings | compiled,)}
-    assert_same(*run_cases(1, record, cases).values())
+    assert_same(*run_cases(1, traced_steps, cases).values())
 
 
 def test_a_resume_keeps_its_dropout_and_a_new_run_may_change_it(tmp_path):

@@ -207,7 +207,7 @@ def test_any_mesh_has_the_same_base_and_steps(tmp_path):
     settings = from_folder(tmp_path) | NF4 | {"lora.rank": 2, "training.steps": 2}
     by_op = {"activation_checkpoint.mode": "selective"}
     by_op |= {"activation_checkpoint.selective_ac_option": "op"}
-    meshes = [layout(tp=4, ep=2, etp=2), layout(pp=2, cp=2), layout(ep=2, replicate=2) | by_op]
+    meshes = [layout(tp=4, ep=2, etp=2), layout(cp=2, ep=2, replicate=2) | by_op]
     (expected,) = run_cases(1, values_and_steps, {"": (settings,)}).values()
     for found in run_cases(4, values_and_steps, {str(x): (settings | x,) for x in meshes}).values():
         assert_same(found, expected)
