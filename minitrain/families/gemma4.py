@@ -205,6 +205,9 @@ class Gemma4Config(LocalRopeConfig):
                 config, switch
             ):
                 raise ConfigError(f"model.overrides.{key} does nothing without {switch} = true.")
+        types, layers = config.layer_types or (), config.num_hidden_layers
+        if types != self.layer_types and len(types) == layers and types[-1] != FULL:
+            raise ConfigError(f"In gemma4, model.overrides.layer_types must end with {FULL}.")
         is_in_step = self.vocab_size_per_layer_input == self.vocab_size
         if is_in_step and "vocab_size_per_layer_input" not in overrides:
             return dataclasses.replace(config, vocab_size_per_layer_input=config.vocab_size)
@@ -365,7 +368,8 @@ class Gemma4Block(nn.Module):
         self.layer_scalar.fill_(1)
 
     def forward(self, x: Tensor, context: Context, *taken: Tensor) -> tuple[Any, ...]:
-        shared, passed, routing = list(taken), list[Tensor](), None
+        passed: list[Tensor] = []
+        shared, routing = list(taken), None
         if self.per_layer_size and self.is_first:
             own_input, *passed = self._per_layer_inputs(x, context).unbind(-2)
         elif self.per_layer_size:

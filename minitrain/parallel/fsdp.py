@@ -5,13 +5,14 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from minitrain import torch_private
 from minitrain.errors import ReductionError
 from minitrain.models import Decoder
+from minitrain.models.decoder import Output
 from minitrain.nn import Experts
 from minitrain.parallel.dims import ParallelDims
 from minitrain.parallel.mesh import Mesh
@@ -85,8 +86,28 @@ def apply_fsdp(
         if ranks.shape[-1] == 1 and model.base_names:
             base = {p for name, p in model.named_parameters() if name in model.base_names}
             torch_private.gather_in_place(sharded, base)
+    if any(model.passing.passes.values()):
+        for unit in (*model.model.layers.values(), model):
+            unit.register_forward_hook(_without_views, prepend=True)
     if experts_have_own_mesh(mesh.dims) and mesh.dims.pp == 1:
         _prefetch_blocks(model)
+
+
+def _without_views(_module: nn.Module, _args: tuple, output: Any) -> Any:
+    """FSDP2 warns of results that are views, as passed tensors mostly are."""
+    if isinstance(output, Output):
+        return output._replace(passed={k: _Alias.apply(x) for k, x in output.passed.items()})
+    return *output[:2], *(_Alias.apply(x) if isinstance(x, Tensor) else x for x in output[2:])
+
+
+class _Alias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def _placement(ranks: int) -> Callable[[nn.Parameter], Shard]:

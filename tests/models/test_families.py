@@ -229,6 +229,7 @@ def test_a_flavor_is_about_as_large_as_its_name_says(name):
             [f"--config={ROOT}/train_configs/qwen3_30b_a3b.toml", "--device-memory=80GB"],
             ["30,532,122,624 parameters, 3,353,032,704 active", "It fits"],
         ),
+        (["--model.name=gemma4", "--model.flavor=E2B"], ["4,628,569,344 parameters"]),
         (["--model.name=gpt_oss", "--model.flavor=20b"], ["20,914,757,184 parameters"]),
         (["--model.name=deepseek_v2", "--model.flavor=Lite"], ["15,706,484,224 parameters"]),
     ],
@@ -326,7 +327,9 @@ def test_a_window_that_qwen_would_not_use_is_refused():
         build_model(ModelConfig("qwen3", overrides={"sliding_window": 8}))
 
 
-def test_experts_that_gemma_would_not_use_are_refused():
+def test_overrides_that_gemma_would_not_use_are_refused():
+    with pytest.raises(ConfigError, match="must end with full_attention"):
+        build_model(ModelConfig("gemma4", overrides={"layer_types": ["sliding_attention"] * 4}))
     with pytest.raises(ConfigError, match="num_experts does nothing without enable_moe_block"):
         build_model(ModelConfig("gemma4", overrides={"num_experts": 8}))
 

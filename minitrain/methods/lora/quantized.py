@@ -60,6 +60,8 @@ def frozen_matrices(model: Decoder) -> dict[str, Matrix]:
             for key, weight in _matrices_of(module).items():
                 if (name := f"model.layers.{number}.{path}.{key}") not in model.base_names:
                     continue
+                if not model.spec.hf_name(name).startswith("model.layers."):
+                    continue  # a block only holds it for the model
                 if not is_plain_matmul(module):
                     raise ConfigError(
                         f"lora.quantize cannot store {name} in 4 bits: {type(module).__name__} "

@@ -148,6 +148,8 @@ def _give_fake_tensors(block: nn.Module, mode: AbstractContextManager, dtype: to
             return torch.empty(shape, dtype=tensor.dtype)
 
     for module in block.modules():
+        if isinstance(module, nn.Embedding):  # a GPU's plain lookup: a CPU's needs the ids' values
+            module.scale_grad_by_freq = True
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         for name, tensor in own:
             setattr(module, name, fake(tensor))
