@@ -44,7 +44,8 @@ def own_sizes(family, rng, head_ranks):
         # With the usual eps, DeltaNet's norm magnifies the rounding of outputs near 0.
         shape |= {"full_attention_interval": 2, "rms_norm_eps": 1e-2}
     if family == "gemma4":  # all its parts at once; the last layer is always full
-        shape |= {"layer_types": ["full_attention", "sliding_attention"], "num_kv_shared_layers": 1}
+        shape["layer_types"] = ["full_attention", "sliding_attention", "full_attention"]
+        shape |= {"num_kv_shared_layers": 1, "use_double_wide_mlp": True}
         shape |= {"global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
         shape |= {"hidden_size_per_layer_input": 5, "enable_moe_block": True, "top_k_experts": 2}
         shape["rms_norm_eps"] = 0.3  # its attention scores are not scaled down

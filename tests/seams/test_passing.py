@@ -27,8 +27,10 @@ from tests.harness import (
     LLAMA,
     assert_same,
     curve,
+    each,
     from_folder,
     layout,
+    on_ranks,
     record,
     run_cases,
     sizes,
@@ -276,16 +278,16 @@ def test_a_wrong_declaration_is_refused(name, settings, words):
         start_up(name, settings)
 
 
-def test_plan_counts_them(tmp_path):
-    def planned(model):
-        settings = tiny(tmp_path) | model | layout(pp=2, tp=2) | FULL | ONE_ROW
-        parts = ModelParts(config := from_settings(settings))
-        mesh = layout_of(parts, config, 4)
-        return [traffic_of(parts, mesh, rank)["pp"] for rank in (0, 1)], estimate_memory(
-            parts, mesh, 0
-        )
+def planned(settings):
+    parts = ModelParts(config := from_settings(settings))
+    mesh = layout_of(parts, config, 4)
+    return [traffic_of(parts, mesh, rank)["pp"] for rank in (0, 1)], estimate_memory(parts, mesh, 0)
 
-    (sent, memory), (plain_sent, plain_memory) = planned(VALUE_RESIDUAL), planned({})
+
+def test_plan_counts_them(tmp_path):
+    plain = tiny(tmp_path) | layout(pp=2, tp=2) | FULL | ONE_ROW
+    (plans,) = on_ranks(1, each, planned, {"passing": [plain | VALUE_RESIDUAL], "plain": [plain]})
+    (sent, memory), (plain_sent, plain_memory) = plans.values()
     values = 16 * 8 * 4  # the bytes of a TP rank's one head, for one sequence
     assert [x - y for x, y in zip(sent, plain_sent)] == [6 * values] * 2
     # Two microbatches are in flight. Each keeps the values, and the messages at both ends.
