@@ -18,6 +18,7 @@ from benchmarks.speed.workloads import (
 )
 
 BATCHES = 64  # in a file for pretraining, after which it repeats
+TEMPLATE_TOKENS = 26  # those around a prompt, less those after its two answers
 WORDS = ("the", "river", "runs", "past", "an", "old", "mill", "and", "we", "follow", "it", "home")
 
 
@@ -43,8 +44,7 @@ def write_data(case: Case) -> Work:
         if case.workload == "lora":
             records = [{"prompt": p, "completion": a} for p, a in zip(prompts, answers)]
         else:
-            columns = zip(prompts, answers, turns("assistant", 60, 180))
-            records = [{"prompt": p, "chosen": a, "rejected": b} for p, a, b in columns]
+            records = [_pair(*both) for both in zip(answers, turns("assistant", 60, 180))]
         _write_records(case, records)
         return _tuning_work(records)
     if case.workload == "choices":  # each word is one token
@@ -71,6 +71,13 @@ def write_data(case: Case) -> Work:
     else:
         np.save(case.data, random.integers(case.sizes["vocab_size"], size=BATCHES * tokens + 1))
     return Work(tokens, tokens * case.flops_per_token() if case.is_counted else None)
+
+
+def _pair(chosen: list, rejected: list) -> dict[str, list]:
+    """With its template, the prompt has twice the tokens of the mean answer."""
+    words = f"{chosen[0]['content']} {rejected[0]['content']}".split()[::-1]
+    prompt = [{"role": "user", "content": " ".join(words[:-TEMPLATE_TOKENS] or words[:1])}]
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
 def distinct_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:

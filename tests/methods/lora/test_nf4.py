@@ -23,7 +23,7 @@ from minitrain.models import Converter
 from minitrain.shards import ShardExtent, empty_part, local, shard_extent
 from minitrain.tools import evaluate, export
 from minitrain.tools.plan.memory import memory_of
-from tests import cuda_on_cpu, reference
+from tests import cuda_on_cpu, reference, rollouts
 from tests.families import FAMILIES, IDS, edit_config
 from tests.harness import (
     DEEPSEEK,
@@ -241,6 +241,28 @@ def test_a_checkpoints_weights_are_quantised_and_then_move_between_meshes(tmp_pa
     name, files = "model.layers.1.mlp.experts.3.down_proj.weight", ("run/hf", "b/hf", "early")
     base, *found = (load_file(tmp_path / x / "model.safetensors")[name] for x in files)
     assert_close(found, [rounded(base).view_as(base)] * 2, rtol=1e-6, atol=0)
+
+
+def grpo_steps(settings):
+    trainer = make_trainer(settings)
+    results = [trainer.train_step() for _ in range(2)]
+    trainer.close()
+    return [(result.grad_norm, result.metrics) for result in results]
+
+
+@pytest.mark.slow
+def test_grpo_samples_from_the_quantised_model_without_dropout(tmp_path):
+    rollouts.save_model(
+        tmp_path / "start", MOE | rollouts.IDS | {"vocab_size": rollouts.MODEL["vocab_size"]}
+    )
+    settings = rollouts.grpo(tmp_path, beta=0.1) | NF4 | {"lora.rank": 2, "optimizer.lr": 0.3}
+    gap = "sampling/sampling_logp_difference/mean"
+    plain, dropped = (grpo_steps(settings | {"lora.dropout": rate}) for rate in (0.0, 0.5))
+    assert plain[1][1][gap] < 2e-5 < dropped[1][1][gap] and plain[1][1]["kl"] > 0
+    assert dropped[0][1]["reward"] == plain[0][1]["reward"] and dropped[0][0] != plain[0][0]
+    meshed = settings | layout(tp=2, etp=2) | {"lora.dropout": 0.5}
+    found = on_ranks(2, grpo_steps, meshed)[0]
+    assert [norm for norm, _ in found] == pytest.approx([norm for norm, _ in dropped], rel=1e-3)
 
 
 def held_bytes(settings):
