@@ -48,14 +48,16 @@ def write_inputs(folder: Path, layers: int) -> None:
 
 def multiply_in_float32() -> torch.library.Library:
     """For a processor without bfloat16 instructions, where a step would take hours. Tensors stay
-    in bfloat16, and a matmul widens a few columns at a time."""
+    in bfloat16, and a matmul widens a tile at a time."""
 
     def mm(left: Tensor, right: Tensor, addend: Tensor | None = None) -> Tensor:
         out = left.new_empty(len(left), right.shape[1]) if addend is None else addend
-        step, wide = max(2**21 // len(right), 256), left.float()
-        for columns, place in zip(right.split(step, 1), out.split(step, 1)):
-            product = torch.mm(wide, columns.float(), out=wide.new_empty(0))
-            place.copy_(product if addend is None else product.add_(place))
+        step = max(3 * 2**20 // len(right), 128)
+        for columns, places in zip(right.split(step, 1), out.split(step, 1)):
+            wide = columns.float()
+            for rows, place in zip(left.split(step), places.split(step)):
+                product = torch.mm(rows.float(), wide, out=wide.new_empty(0))
+                place.copy_(product if addend is None else product.add_(place))
         return out
 
     def bmm(left: Tensor, right: Tensor) -> Tensor:

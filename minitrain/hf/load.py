@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ from minitrain.shards import local, shard_extent
 
 logger = logging.getLogger(__name__)
 
+_READ_AT_ONCE = 2**21  # values. What is read is resident beside its copy.
 _PAST_THE_END = "the layers past num_hidden_layers"
 
 
@@ -118,7 +120,12 @@ class Pretrained:
                 if not piece.numel():
                     continue
                 stored, own = self.stored[hf_name], part[tensor.ndim - piece.ndim :]
-                piece.copy_(layout.read(stored, own) if layout else stored[own])
+                if layout or piece.numel() <= _READ_AT_ONCE:
+                    piece.copy_(layout.read(stored, own) if layout else stored[own])
+                    continue
+                step = max(_READ_AT_ONCE // piece[0].numel(), 1)
+                for start, rows in zip(count(own[0].start, step), piece.split(step)):
+                    rows.copy_(stored[(slice(start, start + len(rows)), *own[1:])])
 
     def digest(self, rank: int = 0, ranks: int = 1) -> int:
         """This rank's share of a sum that only the names and the values decide."""
@@ -126,7 +133,7 @@ class Pretrained:
         for name in sorted(self._wanted & self.stored.keys())[rank::ranks]:
             stored, digest = self.stored[name], xxhash.xxh3_128(name.encode())
             length, *others = stored.get_shape()
-            step = max(2**24 // math.prod(others), 1)
+            step = max(_READ_AT_ONCE // math.prod(others), 1)
             for start in range(0, length, step):
                 part = slice(start, min(start + step, length)), *(slice(0, n) for n in others)
                 digest.update(stored[part].float().contiguous().numpy())

@@ -21,7 +21,7 @@ from minitrain.runtime.hub import KEY
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_MOST_RESIDENT = 2**26  # bytes
+_MOST_RESIDENT = 2**25  # bytes
 
 TOWERS = "visual|vision_tower|multi_modal_projector|embed_vision|audio_tower|embed_audio"
 TOWER = re.compile(rf"(model\.)?({TOWERS})(?=\.)")

@@ -25,7 +25,7 @@ from minitrain.nn.layers import declared
 from minitrain.parallel import ParallelDims
 from minitrain.shards import ShardExtent, empty_part, local, placed_like, shard_extent
 
-_READ_AT_ONCE = {"cpu": 2**22, "cuda": 2**26}  # values
+_READ_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}  # values
 _STACKS = ("gate_up_proj", *HALVES, "down_proj")
 
 
