@@ -19,7 +19,7 @@ class CpuKernels(Converter):
         for module in part.modules():
             if isinstance(module, CausalAttention):
                 module.attention_fn = attend
-            if isinstance(module, Linear | OutputHead) and matmul.ONEDNN_LEADS:
+            if isinstance(module, Linear | OutputHead) and matmul.ON_AMD:
                 module.linear_fn = matmul.linear
             if isinstance(module, OutputHead) and matmul.ONEDNN_LEADS:
                 module.matmul_fn = matmul.matmul

@@ -10,7 +10,7 @@ from minitrain import torch_private
 
 ON_AMD = "AMD" in torch.cpu.get_capabilities()["cpu_name"] and torch.backends.mkldnn.is_available()
 # PyTorch sends float32 matmuls to MKL, which leaves AMD's AVX-512 unused. It is as fast as oneDNN
-# with AVX2, and faster on small ones.
+# with AVX2, and faster on small ones, but slower on the few rows of a decoding step.
 ONEDNN_LEADS = ON_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LARGE = 2**23
 
@@ -18,7 +18,14 @@ _LARGE = 2**23
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None and _suits_onednn(x, len(weight)):
         return onednn_linear(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
+    if bias is None and ON_AMD and _is_decoding(x) and weight.numel() >= 2**16:
+        return torch_private.onednn_linear(x[:, 0], weight)[:, None]
     return F.linear(x, weight, bias)
+
+
+def _is_decoding(x: Tensor) -> bool:
+    is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    return is_plain and x.shape[1:-1] == (1,) and x.is_cpu and x.dtype == torch.float32
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:

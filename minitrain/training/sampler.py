@@ -158,7 +158,7 @@ class Sampler:
             return self.model.model.norm(self.model(batch, layers, cache=cache).hidden)
 
     def _last_logits(self, ids: Sequence[Sequence[int]], cache: KVCache | None) -> Tensor:
-        return self.model.lm_head(self.hidden_states(ids, cache)[:, -1])
+        return self.model.lm_head(self.hidden_states(ids, cache)[:, -1:])[:, 0]
 
     def _noise(self, group: PromptGroup, position: int, sampling: Sampling) -> Tensor:
         """[samples, V], from the standard Gumbel distribution."""
