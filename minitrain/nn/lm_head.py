@@ -268,7 +268,7 @@ class _Recomputed(torch.autograd.Function):
         (hidden,), softmax = ctx.saved_tensors, ctx.softmax
         trained = [parameter for parameter in ctx.parameters if parameter.requires_grad]
         # Chunks are added in float32, whatever the compute dtype.
-        sums = {p: torch.zeros_like(p, dtype=torch.float32) for p in trained}
+        sums: dict[Tensor, Tensor] = {}
         grad_hidden = torch.empty_like(hidden)
         for chunk in softmax.chunks:
             with torch.enable_grad():
@@ -281,8 +281,9 @@ class _Recomputed(torch.autograd.Function):
             grad_hidden[chunk], *grads = torch.autograd.grad(
                 logits, [part, *trained], grad.type_as(logits), materialize_grads=True
             )
-            for total, addend in zip(sums.values(), grads):
-                total += addend
+            for parameter, addend in zip(trained, grads):
+                is_first = parameter not in sums
+                sums[parameter] = addend.float() if is_first else sums[parameter].add_(addend)
             del logits, grad, grads
         by_parameter = (sums[p].to(p.dtype) if p in sums else None for p in ctx.parameters)
         return grad_hidden, None, *by_parameter
