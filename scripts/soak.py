@@ -1,7 +1,7 @@
 """Kill an exact MoE run at random moments, restart it on a random mesh each time, and check that
 it ends on the bits of one unbroken process.
 
-python scripts/soak.py [--kills 30] [--store s3://bucket/soak]
+python scripts/soak.py [--kills 30] [--grpo] [--store s3://bucket/soak]
 
 With --store, the checkpoints go there, and every start has new, empty disks.
 """
@@ -49,6 +49,13 @@ JOB = f"""
     --model.overrides.topk_group 1 --model.overrides.num_experts_per_tok 2
     --metrics.log_freq 1 --metrics.no-enable_tensorboard
     --checkpoint.enable --checkpoint.interval {INTERVAL} --checkpoint.keep_latest_k 2
+"""
+DIGITS = Path(__file__).parents[1] / "examples" / "reverse_digits"
+# Completions of uneven lengths, and a reference model that every resume must bring back.
+GRPO = """
+    --objective.name grpo --grpo.reward_funcs regex,length --grpo.reward_kwargs.pattern 1|2
+    --grpo.reward_kwargs.target_length 3 --grpo.beta 0.05 --rollout.num_generations 3
+    --rollout.max_completion_length 4 --rollout.stop_token_ids 0,10 --model.overrides.vocab_size 11
 """
 MESHES = [
     ParallelDims(pp, replicate, shard, ep=ep)
@@ -167,6 +174,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--state-dtype", default="float8")
     parser.add_argument("--dtype", default="auto", help="the compute dtype")
+    parser.add_argument("--grpo", action="store_true", help="train on the model's own completions")
     parser.add_argument("--store", metavar="URL", help="an empty folder in an object store")
     arguments = parser.parse_args()
     if arguments.store and not (
@@ -180,6 +188,9 @@ def main() -> None:
         f"--training.mixed_precision_param={arguments.dtype}",
         "--activation_checkpoint.selective_ac_option=op",
     ]
+    if arguments.grpo:
+        job += [*GRPO.split(), f"--model.hf_assets_path={DIGITS}"]
+        job.append(f"--training.dataset={DIGITS / 'prompts.jsonl'}")
 
     def next_mesh() -> ParallelDims:
         used.append(rng.choice([x for x in MESHES if x.world_size != used[-1].world_size]))
