@@ -24,9 +24,11 @@ PROCESSOR = '{"image_processor_type": "Gemma3ImageProcessor"}'
 def save_wrapped(folder, name, **options):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "depth": 1}
     vision |= {"num_attention_heads": 2, "num_heads": 2, "out_hidden_size": 32}
-    config = transformers.AutoConfig.for_model(
-        name, text_config=json.loads(json.dumps(FAMILIES[name])), vision_config=vision
-    )
+    towers = {"vision_config": vision}
+    if name == "gemma4":  # some of this one's tensors have no dimensions
+        towers["audio_config"] = {"hidden_size": 8, "num_hidden_layers": 1, "output_proj_dims": 8}
+    text = json.loads(json.dumps(FAMILIES[name]))
+    config = transformers.AutoConfig.for_model(name, text_config=text, **towers)
     torch.manual_seed(0)
     net = transformers.AutoModelForImageTextToText.from_config(config).eval()
     net.save_pretrained(folder, **options)
