@@ -1,5 +1,6 @@
 """One rank of one contender: builds its loop, then sleeps on a pipe until it is told to step."""
 
+import contextlib
 import dataclasses
 import importlib
 import math
@@ -28,10 +29,11 @@ def serve(case: Case, name: str, rank: int, folder: Path, pipe: Connection) -> N
         | {"OMP_NUM_THREADS": str(case.threads)}
     )
     trainer, _, variant = name.partition("-")
-    if trainer in ("minitrain", *OUR_VARIANTS):
-        from minitrain.runtime.openmp import limit_spinning
-
-        limit_spinning()
+    if trainer == "baseline":
+        sys.path.insert(0, case.baseline)
+    if trainer in ("minitrain", "baseline", *OUR_VARIANTS):
+        with contextlib.suppress(ImportError):  # as its own commands do, if it is new enough
+            importlib.import_module("minitrain.runtime.openmp").limit_spinning()
     import torch  # only now, as it reads the environment while it loads
     import torch.distributed as dist
 
@@ -47,7 +49,6 @@ def serve(case: Case, name: str, rank: int, folder: Path, pipe: Connection) -> N
     )
     torch.manual_seed(0)
     if trainer == "baseline":
-        sys.path.insert(0, case.baseline)
         trainer = "minitrain"
     elif trainer in OUR_VARIANTS:
         overrides = (*case.minitrain_overrides, OUR_VARIANTS[trainer])
