@@ -20,7 +20,7 @@ VENV = ROOT / ".venv"
 def requirements(dev: bool) -> "list[str]":
     # Python 3.10 has no TOML reader, and these two lists are plain enough to do without.
     text = (ROOT / "pyproject.toml").read_text()
-    lists = re.findall(rf"^(?:dependencies{'|dev' if dev else ''}) = \[(.*?)\]", text, re.M | re.S)
+    lists = re.findall(rf"^(?:dependencies{'|dev' if dev else ''}) = \[(.*?)^]", text, re.M | re.S)
     return re.findall(r'"([^"]+)"', "".join(lists))
 
 
@@ -28,7 +28,7 @@ def is_met(requirement: str) -> bool:
     name, _, versions = requirement.partition(">=")
     oldest, _, too_new = versions.partition(",<")
     try:
-        found = numbers(metadata.version(name))
+        found = numbers(metadata.version(name.partition("[")[0]))
     except metadata.PackageNotFoundError:
         return False
     return found >= numbers(oldest) and (not too_new or found < numbers(too_new))

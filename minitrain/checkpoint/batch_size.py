@@ -25,6 +25,7 @@ class BatchSizeNote:
         self.earlier = resumed.config["training"]["global_batch_size"] if resumed else None
         may_move = saving.uploads or (saving.enable and elastic.is_restarted())
         self._is_due = bool(may_move and not resumed and training.global_batch_size < 0)
+        self._may_exist = bool(may_move)
         if self._is_due:
             with world.control.sync_errors(), suppress(FileNotFoundError, ValueError):
                 self.earlier = None if world.rank else int(self._path.read_text())
@@ -39,3 +40,11 @@ class BatchSizeNote:
             with self._world.watch.phase("checkpoint"), self._world.control.sync_errors():
                 if self._world.rank == 0:
                     self._path.write_text(str(size))
+
+    def remove(self) -> None:
+        """Once a checkpoint has the size. It must not pass to a later run in this folder."""
+        may_exist, self._may_exist = self._may_exist, False
+        if may_exist:
+            with self._world.storage.sync_errors(), suppress(FileNotFoundError):
+                if self._world.rank == 0:
+                    self._path.unlink()

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from minitrain.checkpoint import manifest
 from minitrain.checkpoint.store import DAMAGE_NOTE, Steps, Store, free_name, is_checkpoint
-from minitrain.errors import CheckpointError
+from minitrain.errors import CheckpointError, StoreError
 from minitrain.runtime.remote import Folder, RemotePath, folder_at
 from minitrain.runtime.world import Channel
 
@@ -67,10 +67,11 @@ class Bucket(Steps[RemotePath]):
         """Take over from any earlier job, and clear away what that has left unfinished. `known`
         are the steps that were here when this one started."""
         new = map(self.path, {*self.steps()} - {*known})
-        if any(self._owner(path) not in (None, run_id) for path in new):
-            raise CheckpointError(
+        if owners := set(map(self._owner, new)) - {None}:
+            # This run's own may be a branch's. Or it was late, and the next start resumes from it.
+            raise (StoreError if owners == {run_id} else CheckpointError)(
                 f"Another job has saved to {self.folder} since this one started. "
-                "Stop that job, or give this one another checkpoint.folder."
+                "Stop that job and start again, or give this one another checkpoint.folder."
             )
         (self.folder / WRITER).write_text(self.writer)
         (self.folder / SCRATCH).remove_all()

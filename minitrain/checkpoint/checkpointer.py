@@ -212,3 +212,5 @@ class Checkpointer:
             saver = DiskSaver(self._last, self._world, 1, self._data.tokenizer)
         self.claim()
         saver.save(self.state.tensors(), manifest, background=not wait)
+        if wait:
+            self.batch_size.remove()

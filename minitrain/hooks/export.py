@@ -15,6 +15,7 @@ from minitrain.hf.upload import BucketStaging
 from minitrain.hooks.saving import check_weights
 from minitrain.models.info import ModelInfo
 from minitrain.runtime.config_json import CUSTOM_CONVERTERS
+from minitrain.runtime.elastic import count_hosts
 from minitrain.runtime.run_folder import RunFolder
 from minitrain.training import Hook
 
@@ -32,7 +33,7 @@ class Exporting(Hook):
             inputs.refuse_own_export(dataclasses.asdict(config), folder.path)
         self._export = Export(info, config.checkpoint.export_dtype)
         if config.checkpoint.exports:  # the weights pass through a float32 copy
-            hosts = 1 if folder.is_shared else folder.world.size
+            hosts = 1 if folder.is_shared else count_hosts()
             require_room(folder.path, (self._export.size + 4 * info.n_parameters) // hosts)
 
     def on_end(self, trainer: "Trainer") -> None:

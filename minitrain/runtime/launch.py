@@ -92,6 +92,9 @@ def launch(
             if not (is_elastic and error.sigval == signal.SIGTERM):
                 sys.exit(128 + error.sigval)
             return "\n".join(_messages(Path(folder))) or None
+        except AttributeError as error:  # torchrun's, on a spare host once the job has ended
+            if not (is_elastic and error.name == "is_failed"):
+                raise
         except (RendezvousError, DistError) as error:
             lost = (
                 f"CommError: Lost the other hosts, or never met them at {endpoint} within "
