@@ -16,6 +16,7 @@ from minitrain.nn import CausalAttention, Context, FeedForward, Linear, Rope, ro
 @dataclass(frozen=True, kw_only=True)
 class Olmo3Config(LocalRopeConfig):
     rope_parameters: Rope = Rope(rope_theta=500_000.0)  # noqa: RUF009 (it is frozen)
+    rope_local_base_freq: float | None = 500_000.0  # whatever a flat rope_theta says
     rms_norm_eps: float = 1e-5
     attention_bias: bool = False
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from minitrain import rng
 from minitrain.config import Config
 from minitrain.errors import ConfigError
-from minitrain.guards.probe import CPU, AnyKeys, Probe, is_close, tried
+from minitrain.guards.probe import ALL, CPU, AnyKeys, Probe, is_close, tried
 from minitrain.models import Decoder
 from minitrain.nn import Context
 
@@ -45,9 +45,18 @@ def _behind_the_decoder(probe: Probe) -> str | None:
     # Other hidden states for the same batch, so that the two contexts may be swapped.
     for parameter in probe.model.model.embed_tokens.parameters():
         parameter.copy_(parameter.flatten().roll(1).view_as(parameter))
-    other, faults = _calls(probe), []
-    for name, (args, results) in reversed(first.items()):  # as backward would recompute them
-        args = tuple(y if isinstance(y, Context) else x for x, y in zip(args, other[name][0]))
+    if fault := _not_repeated(probe, first, _calls(probe)):
+        return fault
+    # And other ids, from which a block may have made what it stores.
+    first, probe.ids = _calls(probe), probe.changed(ALL)
+    _calls(probe)
+    return _not_repeated(probe, first, first)
+
+
+def _not_repeated(probe: Probe, calls: Calls, contexts: Calls) -> str | None:
+    faults = []
+    for name, (args, results) in reversed(calls.items()):  # as backward would recompute them
+        args = tuple(y if isinstance(y, Context) else x for x, y in zip(args, contexts[name][0]))
         try:
             with rng.seeding_torch(CPU, name):
                 is_repeated = _agree(_tensors(probe.model.get_submodule(name)(*args)), results)

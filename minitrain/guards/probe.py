@@ -38,7 +38,8 @@ def distinct_blocks(model: Decoder) -> dict[int, nn.Module]:
             (path, type(module), *(item for item in vars(module).items() if _is_setting(item[1])))
             for path, module in block.named_modules()
         )
-        kinds.setdefault(kind, (number, block))
+        passed = tuple(model.passing.taken(number)), tuple(model.passing.passes[number].values())
+        kinds.setdefault((kind, passed), (number, block))
     return dict(kinds.values())
 
 

@@ -80,8 +80,8 @@ class Source:
         places = _places(name, folder)
         names = unwrapped({name: name for name in places})  # plain: as stored
         extra = {names[x]: n for x in names if (n := extra_layers.depth_of(x, text)) > trained}
-        in_model = set(map(info.spec.hf_name, info.tensors))
-        others = (x for x in names if not (x in in_model or _TEXT_MODEL.match(x)))
+        in_model = tuple(map(info.spec.hf_name, info.tensors))
+        others = (x for x in names if not (x.startswith(in_model) or _TEXT_MODEL.match(x)))
         tower = [names[x] for x in others if not extra_layers.depth_of(x, text)]
         tower = tower if is_wrapped else []
         ours = info.hf_config

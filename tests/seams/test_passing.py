@@ -258,6 +258,30 @@ def passing_a_mean(config, number):
     return block
 
 
+class TakingAMean(value_residual.Attention):
+    def forward(self, x, context, *taken):
+        return super().forward(x, context, *(v.mean(2, keepdim=True).expand_as(v) for v in taken))
+
+
+def taking_a_mean(config, number):
+    block = value_residual.ValueResidualBlock(config, number)
+    block.self_attn = TakingAMean(config, number)
+    return block
+
+
+class StashingIds(torch.nn.Module):
+    def __init__(self, config, number):
+        super().__init__()
+        self.block, self.is_first = llama3.build_block(config, number), not number
+
+    def forward(self, x, context):
+        if self.is_first:
+            StashingIds.ids = context.per_token("input_ids", x)[..., None].sin()
+        return self.block(x + StashingIds.ids, context)
+
+
+TAKEN = dataclasses.replace(value_residual.SPEC, block=taking_a_mean)
+STASHED = dataclasses.replace(llama3.SPEC, block=StashingIds)
 EARLY = declaring(takes=("first values",))
 NO_TUPLE = declaring(takes="first values")
 MISSHAPEN = declaring(passes={"first values": Passed(8, heads=4)})
@@ -270,6 +294,8 @@ MIXED = dataclasses.replace(value_residual.SPEC, block=passing_a_mean)
         ("EARLY", {}, 'model.layers.0 takes "first values", which no earlier block passes'),
         ("NO_TUPLE", {}, "`takes` must be a tuple"),
         ("MISSHAPEN", FULL, r"model.layers.0 returns .*\[2, 12, 2, 8\].*\[2, 12, 4, 8\]"),
+        ("TAKEN", layout(tp=2), "model.layers.1.self_attn gives another result"),
+        ("STASHED", FULL, "model.layers.1 depends on something"),
         ("MIXED", layout(tp=2), "model.layers.0.self_attn gives another result"),
     ],
 )

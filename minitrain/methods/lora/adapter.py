@@ -130,7 +130,7 @@ def override(model: Any, settings: ModelConfig, key: str, value: Any, cause: str
             f"but model.overrides.{key} is {str(now).lower()}. Remove that key."
         )
     logger.info("%s sets %s = %s.", cause, key, str(value).lower())
-    model.build(replace(model.config, **{key: value}))
+    model.build(model.config.overridden({key: value}))
 
 
 def extra_parts(model: Any) -> set[str]:

@@ -21,5 +21,10 @@ def cache_bytes(parts: ModelParts, layout: Layout) -> int:
     groups = min(
         groups, 1 if parts.exact else max(rollout.batch_size // rollout.num_generations, 1)
     )
-    per_token = 2 * config.num_hidden_layers * config.kv_heads * config.head_size
+    # A layer's attention costs twice its query heads' size for each key.
+    sizes = (
+        config.attention_cost(n, 1) * config.kv_heads_in(n) // config.num_attention_heads
+        for n in range(config.num_hidden_layers)
+    )
+    per_token = sum(sizes)
     return groups * parts.width * per_token * parts.dtype.itemsize
