@@ -282,8 +282,10 @@ class _Recomputed(torch.autograd.Function):
                 logits, [part, *trained], grad.type_as(logits), materialize_grads=True
             )
             for parameter, addend in zip(trained, grads):
-                is_first = parameter not in sums
-                sums[parameter] = addend.float() if is_first else sums[parameter].add_(addend)
+                if parameter in sums:
+                    sums[parameter] += addend
+                else:  # autograd may give two parameters one tensor, so later chunks need a copy
+                    sums[parameter] = addend.to(torch.float32, copy=len(softmax.chunks) > 1)
             del logits, grad, grads
         by_parameter = (sums[p].to(p.dtype) if p in sums else None for p in ctx.parameters)
         return grad_hidden, None, *by_parameter

@@ -110,7 +110,12 @@ def within_window(
     size = 128 if mask is None else mask.BLOCK_SIZE[0]
     starts = torch.arange(math.ceil(tokens / size), device=device) * size
     distance = (starts[:, None] - starts)[None, None]  # [1, 1, query blocks, key blocks]
-    kept = (distance >= 0) & (distance - (size - 1) < (window if positions is None else tokens))
+    nearest = distance - (size - 1)
+    if positions is not None:
+        by_block = torch.cat([positions, positions[:, -1:].expand(-1, -tokens % size)], 1)
+        lowest, highest = by_block.unflatten(1, (-1, size)).aminmax(dim=-1)
+        nearest = lowest[:, None, :, None] - highest[:, None, None, :]
+    kept = (distance >= 0) & (nearest < window)
     if mask is not None:
         kept = kept & mask.to_dense().bool()
     # Not from_kv_blocks, which sorts. The queries' side is for the backward pass.

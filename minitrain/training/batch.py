@@ -99,7 +99,10 @@ class BatchPlan:
         packs: bool,
     ) -> list[Microbatch]:
         """`parts` of `batch`, each without the padding and the prompts that it repeats."""
-        least = sharing.longest(batch, by_mask) if self.has_one_shape else 0
+        least = 0
+        if self.has_one_shape:  # the same on all ranks, which compile a new one together
+            width_before = batch["input_ids"].shape[1]
+            least = sharing.longest(batch, by_mask) if batch.is_global else width_before
 
         def shortened(part: Microbatch) -> Microbatch:
             ids = part.padded["input_ids"]

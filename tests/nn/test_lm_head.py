@@ -150,6 +150,23 @@ def test_temperatures_and_a_smaller_vocabulary_change_the_logits(own, ids):
     assert_close(*pairs, atol=1e-5, rtol=1e-4)
 
 
+class TwoBiases(OutputHead):
+    def __init__(self):
+        super().__init__(8, 9, bias=True)
+        self.other = torch.nn.Parameter(torch.zeros(9))
+
+    def logits(self, hidden):
+        return F.linear(hidden, self.weight, self.bias + self.other)
+
+
+def test_parameters_with_one_gradient_get_each_chunk_once():
+    torch.manual_seed(0)
+    head, x, labels = TwoBiases(), torch.randn(1, 1100, 8), torch.randint(9, (1, 1100))
+    losses = predict(head, x, labels).cross_entropy, F.cross_entropy(head(x).mT, labels) * 1100
+    grads = (torch.autograd.grad(loss / 1100, [head.bias, head.other]) for loss in losses)
+    assert_close(*grads)
+
+
 def test_bfloat16_extras_are_float32_and_within_its_rounding():
     head, x, labels, batch = example(300, 2000, dtype=torch.bfloat16)
     found = predict(head, x, labels, batch, extras=EXTRAS).stacked()
