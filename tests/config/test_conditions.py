@@ -18,7 +18,7 @@ from tests.harness import DEEPSEEK, from_folder, logged, make_trainer, message_o
 
 RULES = [(name, rule) for name, _, rule in rules_of(Config())]
 CANDIDATES = (3, 0.5, True, False, "3", ["x"], [3], ["loss"], {"x": 1}, "best_fit", "cosine")
-CANDIDATES += ("Interleaved1F1B", "async", "bfloat16", "nf4", "x")
+CANDIDATES += ("Interleaved1F1B", "async", "bfloat16", "nf4", "batch", "grpo", "x")
 CANDIDATES += ([{"until_step": 1000, "global_batch_size": 1}],)
 # What keeps a key from applying, where the defaults do not.
 AGAINST = {

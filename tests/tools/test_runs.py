@@ -175,7 +175,7 @@ def test_a_full_disk_names_its_path(pattern, tmp_path):
         ("x = " + "[" * 40 + "]" * 40, "more than 32 deep"),
         ("x = " + "[" * 100_000 + "]" * 100_000, "more than 32 deep"),
         ("model.overrides" + ".a" * 5000 + " = 1", "more than 32 deep"),
-        ("distill.teacher = 8", r"known key. `minitrain train --help`"),
+        ("critic.teachers = 8", r"known key. `minitrain train --help`"),
         ("optimiser.lr = 1", "Did you mean optimizer.lr"),
         ("optimizer.nesterov = true", r"key. \[optimizer\] has name, lr"),
         ("model.overrides.hiden_size = 8", "Did you mean model.overrides.hidden_size"),

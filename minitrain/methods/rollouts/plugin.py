@@ -13,7 +13,9 @@ SAMPLING = When(
     'unless the objective samples, as "grpo" does, and "distill" with distill.on_policy',
     lambda config: _samples(config),
 )
-OFF_POLICY = "since the trained distribution would otherwise not be the sampled one"
+NEVER = When(
+    "but harm: the trained distribution would not be the sampled one. Remove it", lambda _: False
+)
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,9 @@ class Rollout:
     """The most tokens of one. With its prompt, it must fit `training.seq_len`."""
     temperature: Rate = key(1.0, SAMPLING)
     """Divides the logits. 0 is greedy, for `minitrain evaluate` alone."""
-    top_p: Annotated[float, Bound(f"1, {OFF_POLICY}", lambda value: value == 1)] = 1.0
+    top_p: float = key(1.0, NEVER)
     """Only 1 is accepted."""
-    top_k: Annotated[int, Bound(f"0, {OFF_POLICY}", lambda value: value == 0)] = 0
+    top_k: int = key(0, NEVER)
     """Only 0 is accepted."""
     stop_token_ids: tuple[Natural, ...] = key((), SAMPLING)
     """Tokens that end a completion, besides the tokenizer's and the chat template's."""
