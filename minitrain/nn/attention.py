@@ -52,7 +52,11 @@ class CausalAttention(TokenMixer):
         seen = slice(-self._window if self._window else None, None)
         if not cache:
             cache.update(k=k[:, seen], v=v[:, seen])
-            return self._attend(q, k, v, None)
+            tokens = q.shape[1]
+            if gpu.holds(q) and self.needs_flex(tokens):  # which is compiled for each length
+                padding = 0, 0, 0, 0, 0, (1 << (tokens - 1).bit_length()) - tokens
+                q, k, v = (F.pad(x, padding) for x in inputs)
+            return self._attend(q, k, v, None)[:, :tokens]
         k, v = (torch.cat([cache[key], x], dim=1)[:, seen] for key, x in (("k", k), ("v", v)))
         cache.update(k=k, v=v)
         if "prompt" not in cache:

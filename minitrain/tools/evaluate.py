@@ -175,7 +175,8 @@ def _config(options: argparse.Namespace, flags: dict[str, Any], weights: SavedMo
         settings = {k: v for k, v in settings.items() if not k.startswith("validation.")}
     name = (settings | flags).get("objective.name", "")
     if ":" not in name and name != run.get("objective.name"):  # the run's settings were another's
-        others = ("objective." if name == "next_token" else OPTIONS, *OF_METHODS)
+        of_text = OPTIONS, "data.packing", "data.text_column", "validation.text_column"
+        others = (*(["objective."] if name == "next_token" else of_text), *OF_METHODS)
         settings = _without_runs(settings, others, own)
     held = from_settings(settings | flags | {"validation.enable": False}).validation
     settings["validation.enable"] = bool(held.dataset or held.fraction)

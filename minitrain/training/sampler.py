@@ -171,12 +171,13 @@ class Sampler:
 
 def pick(logits: Tensor, sampling: Sampling, noise: Tensor | None) -> tuple[Tensor, Tensor]:
     """An id for each row of `logits` [N, V], and its log-probability. No `noise` is greedy."""
+    logits = logits[:, : sampling.vocab_size]
     peak = logits.amax(-1, keepdim=True)
     if not peak.isfinite().all():
         raise CheckpointError("The model's logits are not finite. Has its training diverged?")
     logits = logits.double() - peak  # or a tiny temperature would overflow
     scaled = (logits / (sampling.temperature or 1)).nan_to_num(-torch.inf)
-    scores = (logits if noise is None else scaled)[:, : sampling.vocab_size]
+    scores = logits if noise is None else scaled
     if noise is not None:
         scores = _truncated(scores, sampling) + noise[:, : scores.shape[1]]
     ids = scores.argmax(-1, keepdim=True)

@@ -37,6 +37,8 @@ from minitrain.training.engine import Engine
 
 logger = logging.getLogger(__name__)
 
+MOST_PADDING = 1024
+
 
 @contextmanager
 def _named(config: Config) -> Iterator[None]:
@@ -107,6 +109,12 @@ class Teacher:
         """The ids that both models have. Past its tokenizer's, an embedding is only padding."""
         sizes = f"{self.vocab_size:,} ids and the student {student_size:,}"
         if not (tokenizer and self.tokenizer):
+            needed = min(tokenizer.vocab_size, student_size) if tokenizer else 0
+            if self.vocab_size < needed or abs(self.vocab_size - student_size) > MOST_PADDING:
+                raise ConfigError(
+                    f'distill.teacher = "{self._name}" has {sizes}, which is more than a '
+                    "difference in padding. Use a teacher with the student's tokenizer."
+                )
             if self.vocab_size != student_size:
                 logger.warning(f"The teacher has {sizes}, and no tokenizer shows if they agree.")
             return min(self.vocab_size, student_size)

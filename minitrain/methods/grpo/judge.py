@@ -5,6 +5,7 @@ import asyncio
 import copy
 import functools
 import inspect
+import json
 import logging
 import math
 import random
@@ -12,8 +13,8 @@ import statistics
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -101,7 +102,7 @@ class Judge:
         def log_extra(column: str, values: Any) -> None:
             if len(values) != count:
                 raise ValueError(f"log_extra got {len(values)} values for {count} completions")
-            extras[column] = list(values)
+            extras[column] = json.loads(json.dumps(list(values), default=str))
 
         columns = self._columns | group.columns | self._constants
         prompt, texts = columns.pop("prompt"), list[Any](group.texts)
@@ -120,8 +121,12 @@ class Judge:
             named, takes_any = _keywords(function)
             with _blaming(label, group), _seeded(engine, training.seed, done, group.name, label):
                 result = function(**{k: x for k, x in keywords.items() if takes_any or k in named})
-            if inspect.iscoroutine(result):
-                result = asyncio.run_coroutine_threadsafe(result, _event_loop())
+                if inspect.iscoroutine(result):
+                    result = asyncio.run_coroutine_threadsafe(
+                        _named(result, label, group), _event_loop()
+                    )
+                    if training.is_bitwise:  # one at a time, so that its draws are seeded too
+                        wait([result])
             results[label] = result
         return lambda: (
             [_checked(*item, group) for item in results.items()],
@@ -138,8 +143,7 @@ def _keywords(function: Callable) -> tuple[dict[str, inspect.Parameter], bool]:
 
 
 def _checked(label: str, result: Any, group: Group) -> Rewards:
-    with _blaming(label, group):
-        result = result.result() if isinstance(result, Future) else result
+    result = result.result() if isinstance(result, Future) else result
     values = result.tolist() if hasattr(result, "tolist") else result
     if isinstance(values, list | tuple) and len(values) == len(group.texts):
         values = [x.item() if getattr(x, "ndim", None) == 0 else x for x in values]
@@ -151,11 +155,16 @@ def _checked(label: str, result: Any, group: Group) -> Rewards:
     )
 
 
+async def _named(result: Awaitable, label: str, group: Group) -> Any:
+    with _blaming(label, group):
+        return await result
+
+
 @contextmanager
 def _blaming(label: str, group: Group) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # as from running a completion that calls exit()
         frames = "".join(traceback.format_tb(error.__traceback__)[-3:]).rstrip()
         raise DataError(
             f"The reward function {label} raised {error!r:.300} for {_shown(group)}.\n{frames}"

@@ -3,6 +3,7 @@
 Each step samples once and updates once, so the probability ratio is 1 and nothing is clipped.
 """
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,6 +24,9 @@ from minitrain.nn.predictions import entropy
 from minitrain.training import HeadRequest, Objective, Predictions, Term
 from minitrain.training.engine import Engine
 
+logger = logging.getLogger(__name__)
+
+PATIENCE = 3
 GAP = "sampling/sampling_logp_difference/mean"
 
 
@@ -30,6 +34,7 @@ class GRPO(OnPolicy):
     fine_tuning_lr = 1e-6
     token_keys = ("advantages", "loss_weights", "sampler_log_probs")
     reference: Reference | None = None
+    _patience = PATIENCE
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -74,13 +79,27 @@ class GRPO(OnPolicy):
 
     def judge(self, groups: list[Group]) -> None:
         logged = self.rewards.rate(groups, self.engine)
-        self.logged = logged if self.engine.model.training else self.logged
         of_batch = _deviation([x for group in groups for x in _rated(group.notes["reward"])])
         for group in groups:
             rated = _rated(rewards := group.notes["reward"])
             scale = {"group": _deviation(rated) + 1e-4, "batch": of_batch + 1e-4, "none": 1}
             mean, divisor = _mean(rated), scale[self.settings.scale_rewards]
             group.notes["advantage"] = [0.0 if x is None else (x - mean) / divisor for x in rewards]
+        if self.engine.model.training:
+            self.logged = logged
+            self._note_signal(groups)
+
+    def _note_signal(self, groups: list[Group]) -> None:
+        """A reward that never varies trains nothing, and its run would look like any other."""
+        if any(any(group.notes["advantage"]) for group in groups):
+            self._patience = -1
+        self._patience -= 1
+        if self._patience == 0:
+            kinds = ", ".join(f"{k}: {type(x).__name__}" for k, x in groups[0].columns.items())
+            logger.warning(
+                f"In {PATIENCE} steps, no group's completions have differed in their reward, so "
+                f"nothing is learnt. Look at rollouts/, and at the columns' types ({kinds})."
+            )
 
     def per_token(self, group: Group, number: int) -> Mapping[str, Any] | None:
         completion = group.completions[number]

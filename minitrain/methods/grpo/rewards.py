@@ -4,28 +4,28 @@ Each keyword has a value for each completion, from the record's column or `grpo.
 """
 
 import re
-from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
+_DIGITS = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+"
+_NUMBER = re.compile(rf"((?:(?<![\w)])-)?(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}\b)?)(?:/([1-9]\d*))?")
+_LONGEST_NUMBER = 1000  # Python refuses to read many more digits
 
 
 def exact_answer(completions: list, answer: list, **_: Any) -> list[float | None]:
-    """1 if the completion is the answer, apart from white space around either."""
+    """1 if the completion is the answer, or one in a list of them, apart from outer white space."""
     return [
-        None if wanted is None else float(_text(completion).strip() == str(wanted).strip())
-        for completion, wanted in zip(completions, answer)
+        float(_text(completion).strip() in wanted) if wanted else None
+        for completion, wanted in zip(completions, map(_answers, answer))
     ]
 
 
 def numeric_answer(completions: list, answer: list, **_: Any) -> list[float | None]:
     """1 if the last numbers in the completion and in the answer are equal."""
-    wanted = (Decimal(str(x)) if type(x) in (int, float) else _last_number(str(x)) for x in answer)
+    numbers = ({*map(_last_number, _answers(x))} - {None} for x in answer)
     return [
-        None if number is None else float(_last_number(_text(completion)) == number)
-        for completion, number in zip(completions, wanted)
+        float(_last_number(_text(completion)) in wanted) if wanted else None
+        for completion, wanted in zip(completions, numbers)
     ]
 
 
@@ -49,9 +49,18 @@ def _text(completion: str | list[dict[str, str]]) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
-def _last_number(text: str) -> Decimal | None:
+def _answers(cell: Any) -> list[str]:
+    """A column of integers becomes one of floats as soon as a table has a gap in it."""
+    values = [x for x in (cell if isinstance(cell, list) else [cell]) if x is not None]
+    return [str(int(x) if isinstance(x, float) and x.is_integer() else x).strip() for x in values]
+
+
+def _last_number(text: str) -> Fraction | None:
     numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+    if not numbers or len("".join(numbers[-1])) > _LONGEST_NUMBER:
+        return None
+    number, divisor = numbers[-1]
+    return Fraction(number.replace(",", "")) / int(divisor or 1)
 
 
 BUILT_IN: dict[str, Any] = {f.__name__: f for f in (exact_answer, numeric_answer, regex, length)}

@@ -25,7 +25,9 @@ class RolloutLog(Hook):
         trainer.add_writer(self._write)
 
     def after_step(self, trainer: "Trainer", result: StepResult) -> None:
-        result.metrics |= getattr(trainer.objective, "logged", {})
+        taken = {*result.metrics, *vars(result), "aux_loss", "epoch", "n_tokens_seen"}
+        for name, value in getattr(trainer.objective, "logged", {}).items():
+            result.metrics["logged/" * (name in taken) + name] = value
 
     def _write(self, step: int, scalars: Mapping[str, float]) -> None:
         objective: Any = self._trainer.objective

@@ -16,6 +16,7 @@ from minitrain.data.sharing import padded_width
 from minitrain.errors import ConfigError
 from minitrain.hf.generation import with_token_ids
 from minitrain.methods.rollouts.plugin import check_sampling
+from minitrain.plugins import construct
 from minitrain.training import Completion, Objective, Sampling, Term
 from minitrain.training.engine import Engine
 
@@ -72,7 +73,7 @@ class OnPolicy(Objective):
 
     @classmethod
     def from_config(cls, config: Config) -> Objective:
-        return cls(config, **config.objective.options)
+        return construct("objective", cls, (config,), config.objective.options)
 
     @classmethod
     def sequence_width(cls, config: Config, shared: bool = False) -> int:

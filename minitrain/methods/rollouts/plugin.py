@@ -34,7 +34,15 @@ class Rollout:
     """Only 0 is accepted."""
     stop_token_ids: tuple[Natural, ...] = key((), SAMPLING)
     """Tokens that end a completion, besides the tokenizer's and the chat template's."""
-    batch_size: Count = key(64, SAMPLING)
+    batch_size: Count = key(
+        64,
+        SAMPLING,
+        When(
+            "in an exact run, which decodes a group at a time",
+            lambda c: not c.training.is_bitwise,
+            harmless=True,
+        ),
+    )
     """The most completions that a rank decodes at once. A prompt's are never split."""
 
 

@@ -84,7 +84,9 @@ class Prompts(RecordFormat):
         if not ids:
             notes.skip("prompts that give no tokens", place)
             return None
-        return ids, json.loads(json.dumps(cells | {"prompt": prompt}, default=str))
+        # A CSV file has no other way to say that a value is missing.
+        columns = {name: None if cell == "" else cell for name, cell in cells.items()}
+        return ids, json.loads(json.dumps(columns | {"prompt": prompt}, default=str))
 
 
 def _asked(place: str, cells: Cells) -> Conversation:

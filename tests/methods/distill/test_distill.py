@@ -155,6 +155,9 @@ def test_a_teacher_with_other_ids_is_refused(tmp_path):
         ConfigError, match="'a' has the id 1 for the student, and 15 for the teacher"
     ):
         make_trainer(distill(tmp_path, teacher=str(tmp_path / "other")))
+    reference.save_random_model(tmp_path / "bare", TEACHER | {"vocab_size": 12})
+    with pytest.raises(ConfigError, match="more than a difference in padding"):
+        make_trainer(distill(tmp_path, teacher=str(tmp_path / "bare")))
 
 
 def test_a_teacher_that_has_changed_under_its_name_stops_a_resume(tmp_path):

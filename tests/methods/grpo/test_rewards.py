@@ -34,6 +34,10 @@ def folder(tmp_path_factory):
         ("x = \N{MINUS SIGN}.5", -0.5, 1),
         ("1,2,3", "3", 1),
         ("7, or rather 8", 7, 0),
+        ("1/4", "3/4", 0),
+        ("0.75", ["1", "3/4"], 1),
+        ("0.00001", 1e-5, 1),
+        pytest.param("9" * 5000, 9, 0, id="endless"),
         ("none", 0, 0),
         ("7", None, None),
     ],
@@ -50,7 +54,7 @@ def test_a_number_is_read_with_or_without_separators(number):
 
 
 def test_exact_answers_patterns_and_lengths():
-    assert rewards.exact_answer([" 42\n", "42.", "x"], [42, "42", None]) == [1, 0, None]
+    assert rewards.exact_answer([" 42\n", "42.", "x"], [[7, 42.0], "42", None]) == [1, 0, None]
     assert rewards.regex(["<a>\n</a>", "x<a></a>"], ["^<a>.*</a>$"] * 2) == [1, 0]
     assert rewards.length([[0] * n for n in (2, 4, 8)], [4] * 3) == [0.5, 1, 0.5]
 
@@ -108,11 +112,25 @@ def test_a_fault_on_one_rank_is_one_error_on_all(folder):
         assert ("raised KeyError" in message) == (fault == "raises")
 
 
-def test_an_error_in_an_async_function_is_named_too(folder):
-    async def broken(**_):
-        raise OSError("the judge is down")
+def test_a_blank_cell_is_no_answer_and_a_run_with_no_signal_says_so(folder, tmp_path, caplog):
+    def shadowing(prompts, log_metric, **_):
+        log_metric("reward", 7)
+        return [None] * len(prompts)
 
-    with pytest.raises(DataError, match=r"broken raised OSError\('the judge is down'\)"):
+    (tmp_path / "p.csv").write_text("prompt,pattern\n" + "bc,\ncd,zz\n" * 5)
+    settings = grpo(folder, "blank", reward_funcs=["regex", shadowing])
+    *_, row = make_trainer(settings | {"training.dataset": str(tmp_path / "p.csv")}).train()
+    assert [r["reward"] for r in logged(settings, 1)[: 2 * GENERATIONS : GENERATIONS]] == [None, 0]
+    assert (row["reward"], row["logged/reward"]) == (0, 7)
+    assert caplog.text.count("nothing is learnt") == 1
+
+
+@pytest.mark.parametrize("error", [OSError, SystemExit])
+def test_an_error_in_an_async_function_is_named_too(folder, error):
+    async def broken(**_):
+        raise error("the judge is down")
+
+    with pytest.raises(DataError, match=rf"broken raised {error.__name__}\('the judge is down'\)"):
         first_step(grpo(folder, "async", reward_funcs=broken, reward_weights=[]))
 
 
