@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 
@@ -36,5 +37,6 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    logging.getLogger("minitrain").setLevel(logging.NOTSET)  # an earlier test's trainer has set it
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -51,6 +51,6 @@ def test_a_loaded_model_generates_and_scores_texts_and_chats_as_transformers_doe
         ids = torch.tensor(theirs.encode(text))
         expected = net(ids[None]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
         assert_close(found, expected, atol=2e-5, rtol=0)
-    for path in ("", "https://example.invalid/model"):
-        with pytest.raises(minitrain.ConfigError, match="no local path"):
+    for path, words in {"": "no local path", "https://example.invalid/m": "object store"}.items():
+        with pytest.raises(minitrain.ConfigError, match=words):
             minitrain.load(path)
