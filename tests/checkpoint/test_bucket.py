@@ -93,6 +93,7 @@ class Notes(Hook):
         (trainer.folder.path / "keys.json").write_text("a user's")
 
 
+@pytest.mark.slow
 def test_a_run_loses_every_disk_and_keeps_its_bits_and_curves(s3, tmp_path):
     board, unbroken = {"metrics.enable_tensorboard": True}, job(None, tmp_path, "unbroken", 6)
     board["training.plugins"] = [{"name": f"{__name__}:Notes"}]

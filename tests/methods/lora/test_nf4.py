@@ -87,6 +87,7 @@ def test_the_codes_and_scales_are_bitsandbytes(dtype):
         assert torch.equal(nf4.dequantize(groups.view(512, -1), 1024, weight), expected)
 
 
+@pytest.mark.slow
 @given(st.data(), st.integers(1, 3), st.integers(1, 40), st.sampled_from([5, 12, 48, 64, 160]))
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 def test_any_part_has_the_full_matrixs_values(data, experts, outputs, width):
@@ -271,6 +272,7 @@ def held_bytes(settings):
     return sum(local(tensor).nbytes for tensor in trainer.model.tensors().values())
 
 
+@pytest.mark.slow
 def test_plan_counts_the_packed_bytes(run, tmp_path):
     settings = run[1] | {"job.dump_folder": str(tmp_path)}
     plans = [from_settings(settings | {"lora.quantize": x}) for x in ("nf4", "off")]
