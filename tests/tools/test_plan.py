@@ -302,7 +302,8 @@ def test_past_the_most_shards_the_shapes_give_nearly_the_same_bytes(tmp_path):
     settings = tiny(tmp_path, DEEPSEEK) | layout(ep=2) | ASYNC
     (found,) = on_ranks(1, each, on_four_ranks, {most: (settings, most) for most in (2, 4)})
     assert found[2] != found[4]  # the shapes leave out buffers and counts of steps
-    assert vars(found[2]) == pytest.approx(vars(found[4]), rel=0.05)
+    for name, size in vars(found[4]).items():
+        assert getattr(found[2], name) == pytest.approx(size, rel=0.05), name
 
 
 def bytes_copied(settings):
