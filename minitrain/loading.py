@@ -138,7 +138,6 @@ class SavedModel(TextGenerator):
         """Unsharded, and in evaluation mode."""
         self.refuse_spare_base()
         device = _device(self.device)
-        self.verify()
         read = self.reader(model := self.meta_model())
         # Buffers keep their dtype: an expert bias in 16 bits would route differently.
         for parameter in model.parameters():
@@ -146,8 +145,7 @@ class SavedModel(TextGenerator):
         add_cpu_kernels(model, device)
         if overlay := overlay_of(model):
             overlay.pack(model)
-        allocate(model, device)
-        read({name: tensor.detach() for name, tensor in model.tensors().items()})
+        self.fill(model, read, device)
         return model.eval()
 
     @property
@@ -241,6 +239,13 @@ class SavedModel(TextGenerator):
                 adapter.load(tensors)
 
         return read
+
+    def fill(self, model: Decoder, read: Read, device: torch.device, verify: bool = True) -> None:
+        """Give `model`, which may be sharded by now, memory and the values from its `reader`."""
+        if verify:
+            self.verify()
+        allocate(model, device)
+        read({name: tensor.detach() for name, tensor in model.tensors().items()})
 
     def adapter_reader(self, model: Decoder) -> Read:
         """It fills only the adapter's tensors, and so needs no weights of the base."""

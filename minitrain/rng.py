@@ -14,6 +14,8 @@ from torch import Tensor
 
 from minitrain.shards import ShardExtent
 
+__all__ = ["Counters"]
+
 
 def key(*parts: object) -> int:
     """An int32 that stands for `parts`."""

@@ -17,6 +17,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+# All that DCP pickles into .metadata, by module. Any other name there could run code.
+DCP_METADATA_NAMES = {
+    "torch": {"Size", *(name for name, x in vars(torch).items() if isinstance(x, torch.dtype))},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata",
+        "ChunkStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING",
+    },
+}  # fmt: skip
+
 
 # torch.compile can trace only the functional collectives. Two were renamed after 2.11.
 def all_gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -42,6 +53,11 @@ def all_to_all(
 def stored_tensor(module: nn.Module, name: str) -> Any:
     """A module's own parameter or buffer, even if a property of that name hides it."""
     return module._parameters[name] if name in module._parameters else module._buffers.get(name)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place, even on the meta device."""
+    return tensor._version
 
 
 def root_mesh(mesh: DeviceMesh) -> DeviceMesh:

@@ -25,22 +25,12 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from minitrain.errors import CheckpointError, in_bytes
 from minitrain.runtime.remote import REQUEST_BYTES, REQUESTS_AT_ONCE, Folder, RemotePath
 from minitrain.shards import ShardExtent, local, shard_extent
+from minitrain.torch_private import DCP_METADATA_NAMES
 
 # Reading needs no other rank, which DCP takes for an oversight.
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
 Pieces = dict[str, tuple[ShardExtent, Tensor]]
-
-# All that DCP pickles into .metadata, by module. Any other name there could run code.
-_METADATA_NAMES = {
-    "torch": {"Size", *(name for name, x in vars(torch).items() if isinstance(x, torch.dtype))},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        "Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata",
-        "ChunkStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING",
-    },
-}  # fmt: skip
 
 
 @torch.no_grad()
@@ -111,7 +101,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name == "PosixPath":  # moved in Python 3.13
             return PurePosixPath
-        if name not in _METADATA_NAMES.get(module, ()):
+        if name not in DCP_METADATA_NAMES.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}, which could run code")
         return super().find_class(module, name)
 

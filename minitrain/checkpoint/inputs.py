@@ -21,35 +21,34 @@ from minitrain.runtime.remote import folder_at
 
 Tables = Mapping[str, Mapping[str, Any]]
 _BASE, _CHECKPOINT = "model.from_pretrained", "checkpoint.initial_load_path"
-_IN_USE = [key for method in METHODS for key in method.weights]
 
 
 def fingerprints(config: Tables) -> dict[str, str]:
-    found = {key: _fingerprint(key, name) for key, name in _names(config).items()}
+    found = {key: fingerprint(key, name) for key, name in named_weights(config).items()}
     return {key: value for key, value in found.items() if value}
 
 
 def require_same(config: Tables, start: ResumePoint) -> None:
     """Weights that have only moved, or are gone, are no change."""
     manifest = start.manifest
-    before = _names(manifest.config)
-    for key, name in _names(config).items():
-        is_local = Path(name).expanduser().exists()
-        if (name == before.get(key) and not is_local) or (manifest.base and key == _BASE):
+    before, in_use = named_weights(manifest.config), _in_use(config)
+    for key, name in named_weights(config).items():
+        is_read = key in in_use or Path(name).expanduser().exists()
+        if (name == before.get(key) and not is_read) or (manifest.base and key == _BASE):
             continue  # a branch on the hub may move, and a frozen base has a check of its own
         is_this_one = folder_at(name).resolve() == start.folder.resolve()
         if is_this_one and not config["checkpoint"]["initial_load_model_only"]:
             continue
-        was = manifest.inputs.get(key) or (key in before and _fingerprint(key, before[key]))
-        if was is None or was == _fingerprint(key, name):
+        was = manifest.inputs.get(key) or (key in before and fingerprint(key, before[key]))
+        if was is None or was == (now := fingerprint(key, name)):
             continue
         began = f'those that were at "{before[key]}"' if key in before else "no such key"
-        if key in _IN_USE:  # they take effect, so only a change under the same name is silent
-            if name != before.get(key):
+        if key in in_use:  # they take effect, so only a change under the same name is silent
+            if name != before.get(key) or now is None:
                 continue
             raise CheckpointError(
                 f'{key} = "{name}" has other weights than when the run of {start.folder} began. '
-                "Restore them or, to go on with these, give them under another path."
+                "Restore them, or pin their revision. To go on with these, give them another name."
             )
         raise CheckpointError(
             f'{key} = "{name}" would be ignored: the run resumes from {start.folder}, which began '
@@ -60,7 +59,7 @@ def require_same(config: Tables, start: ResumePoint) -> None:
 
 def refuse_own_export(config: Tables, dump_folder: Path) -> None:
     exports = [(dump_folder / name).resolve() for name in ("hf", Overlay.FOLDER)]
-    for key, name in _names(config).items():
+    for key, name in named_weights(config).items():
         if Path(name).expanduser().resolve() in exports:
             raise ConfigError(
                 f'{key} = "{name}" is where this run exports to, so it would replace the weights '
@@ -68,9 +67,14 @@ def refuse_own_export(config: Tables, dump_folder: Path) -> None:
             )
 
 
-def _names(config: Tables) -> dict[str, str]:
+def _in_use(config: Tables) -> list[str]:
+    return [key for method in METHODS for key in method.weights(config)]
+
+
+def named_weights(config: Tables) -> dict[str, str]:
+    """The folder or hub id in each key that names weights."""
     names = {}
-    others = (key.split(".") for key in (_CHECKPOINT, *_IN_USE))
+    others = (key.split(".") for key in (_CHECKPOINT, *_in_use(config)))
     for section, key in [*((x, "from_pretrained") for x in config), *others]:
         table = config.get(section, {})
         if name := hub.pinned(table.get(key), table.get("revision")):
@@ -78,13 +82,13 @@ def _names(config: Tables) -> dict[str, str]:
     return names
 
 
-def _fingerprint(key: str, name: str) -> str | None:
+def fingerprint(key: str, name: str) -> str | None:
     """The same however the files are sharded. Of a large tensor it reads the first and last row."""
     try:
         if is_url(name):
             return json.loads((folder_at(name) / FILE).read_bytes())["checksum"]
         folder = hub.local_folder(name, ["*.safetensors"], key)
-        if (folder / FILE).exists() and key == _CHECKPOINT:
+        if (folder / FILE).exists() and not any(folder.glob("*.safetensors")):
             return json.loads((folder / FILE).read_bytes())["checksum"]
         total = sum(xxhash.xxh3_64_intdigest(p.read_bytes()) for p in folder.glob("adapter_*.bin"))
         for path in folder.glob("*.safetensors"):

@@ -56,6 +56,9 @@ class Overlay(Converter, ABC):
         """Fills them in either form, from a `read` that has values or what `stored` declares."""
         return read
 
+    def check_rounding(self, model: Decoder, compiled: bool) -> None:
+        """For `verify`: refuse a layer in which 16 bits would lose a small update."""
+
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """For the manifest, from which its method makes it again."""

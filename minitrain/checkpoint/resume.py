@@ -159,7 +159,7 @@ def find_start(
     """The newest intact one of those `saved` in `place`, else `initial_load_path`. Every rank must
     call this."""
     steps = list(saved)
-    if settings.load_step >= 0 and (steps or not settings.initial_load_path):
+    if settings.load_step >= 0:
         if settings.load_step not in steps:
             advice = (
                 f"It has {listed(steps) or 'none'}" if settings.enable else "Enable checkpoints"

@@ -3,4 +3,4 @@
 from minitrain.config.load import from_settings, load_config, to_toml, with_settings
 from minitrain.config.tables import METHODS, Config
 
-__all__ = ["METHODS", "Config", "from_settings", "load_config", "to_toml", "with_settings"]
+__all__ = ["Config", "load_config", "with_settings"]

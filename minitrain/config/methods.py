@@ -31,6 +31,8 @@ class Trial(NamedTuple):
 
     seq_len: int
     vocab_size: int
+    model: Any
+    """The config's own `Decoder`, at full size and on the meta device."""
     random_model: Callable[[], str]
     """Writes a Hugging Face folder of its architecture, with other weights."""
 
@@ -55,8 +57,10 @@ class Method:
     """More lines about the batch, for start-up and for `plan`."""
     evaluated: tuple[str, ...] = ()
     """How those of its keys begin that `evaluate` needs for its objective."""
-    weights: tuple[str, ...] = ()
-    """Its keys that name weights, which must stay the same when a run resumes."""
+    trains: tuple[str, ...] = ()
+    """How those begin that change the weights, so that a finished run refuses a change."""
+    weights: Callable[[Mapping], Iterable[str]] = lambda tables: ()
+    """Its keys that name weights which this run reads, and which a resume must find unchanged."""
     trial: Callable[[Any, Trial], Mapping[str, Any]] = lambda config, small: {}
     """The settings that fit it into that run."""
 
@@ -91,7 +95,9 @@ def without_deleted(settings: Mapping[str, Any], found: Iterable[str]) -> dict[s
         for key, value in settings.items():
             if not f"{key}={value}".startswith(_SHIPPED[folder]):
                 continue
-            if value and str(value).lower() not in ("0", "false", "none"):
+            is_on = value and str(value).lower() not in ("0", "false", "none")
+            # A stored config has every table. Those of an objective are off unless it is chosen.
+            if is_on and not key.startswith(("distill.", "grpo.", "rollout.")):
                 raise ConfigError(
                     f"{key} = {value} needs minitrain/methods/{folder}/, which is gone."
                 )

@@ -84,8 +84,8 @@ class JobConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     name: str = key("llama3", SAME_FAMILY)
-    """`llama3`, `mistral`, `qwen2`, `qwen3`, `qwen3_moe`, `qwen3_5`, `qwen3_5_moe`, `gemma3`,
-    `gpt_oss`, `deepseek_v2`, `deepseek_v3`, or `package.module:SPEC` for a model of your own."""
+    """`llama3`, `deepseek_v3`, the name of a file in minitrain/families/ such as `qwen3` or
+    `gemma4`, or `package.module:SPEC` for a model of your own."""
     flavor: str = key("debugmodel", SAME_SIZES)
     """One of the model's named sizes."""
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -135,15 +135,17 @@ class TrainingConfig(Extended):
     seq_len: Count = 2048
     """Tokens in a sequence. A multiple of the tensor degree times the context degree."""
     seed: Natural = 0
-    """Fixes the starting weights, the data order and stochastic rounding."""
+    """Fixes the starting weights, the data order, dropout, sampling and stochastic rounding."""
     global_batch_size: CountOrAuto = -1
-    """Sequences per optimizer step. -1 is `local_batch_size` times the data-parallel size."""
+    """Sequences per optimizer step: with DPO pairs, and with rollouts prompts. -1 is
+    `local_batch_size` times the data-parallel size."""
     local_batch_size: Count = 8
-    """The most sequences in one microbatch."""
+    """The most sequences in one microbatch. The rest is gradient accumulation."""
     max_norm: Positive = 1.0
     """Gradients are clipped to this norm, taken over all parameters. `inf` turns that off."""
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The compute dtype. `auto` takes bfloat16 where the device has instructions for it."""
+    """The compute dtype of mixed precision. `auto` takes bfloat16 where the device has
+    instructions for it."""
     max_skipped_steps: Natural = 0
     """How many non-finite steps in a row are skipped before the run stops."""
     freeze: tuple[str, ...] = ()
@@ -306,7 +308,7 @@ class MoEConfig:
     """How far each step moves an expert's routing bias towards an even load. Unset: 1e-3, or 0
     with pretrained weights."""
     aux_loss_weight: Rate = key(1e-4, HAS_EXPERTS)
-    """The weight of the sequence-wise balance loss."""
+    """The weight of the sequence-wise load-balancing loss."""
 
 
 @dataclass(frozen=True)
@@ -350,7 +352,7 @@ class ParallelismConfig:
 @dataclass(frozen=True)
 class ActivationCheckpointConfig:
     mode: Literal["none", "selective", "full"] = "none"
-    """What backward recomputes instead of keeping."""
+    """Gradient checkpointing: what backward recomputes instead of keeping."""
     selective_ac_option: str = key(
         "2",
         When(

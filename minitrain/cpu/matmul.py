@@ -23,9 +23,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-linear.only_decodes = not ONEDNN_LEADS  # type: ignore[attr-defined]  # else it is F.linear
-
-
 def _is_decoding(x: Tensor) -> bool:
     is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
     return is_plain and x.shape[1:-1] == (1,) and x.is_cpu and x.dtype == torch.float32

@@ -4,7 +4,8 @@ flex_attention has no backward pass on a CPU, and SDPA wants an S x S mask. Here
 one block of queries at a time, and is given only the range of keys that the block sees.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -22,8 +23,11 @@ BLOCK = 128
 _KEY_STEP = 32
 # The fused kernel skips masked keys only 512 at a time, which in a short sequence is never.
 _FUSED_SKIPS_FROM = 1024
+# Masks are kept from layer to layer up to this many scores, since they grow with length squared.
+_MOST_KEPT = 2**22
 
 _Index = tuple[slice, slice, slice | Tensor]  # into [B, H, S, ...]
+_Block = tuple[_Index, _Index, Tensor | None]
 
 
 def attend(
@@ -138,10 +142,24 @@ def _heads_first(x: Tensor) -> Tensor:
     return x.transpose(1, 2)
 
 
-def _blocks(
-    q: Tensor, documents: Tensor | None, window: int | None
-) -> Iterator[tuple[_Index, _Index, Tensor | None]]:
+def _blocks(q: Tensor, documents: Tensor | None, window: int | None) -> Iterable[_Block]:
     """Each block's queries, the keys that it sees, and a mask to add, or None if it is causal."""
+    if documents is None or len(q) * q.shape[2] ** 2 > _MOST_KEPT:
+        return _find_blocks(q, documents, window)
+    ids = documents.long().numpy()
+    return _kept_blocks(q.shape, q.dtype, ids.tobytes(), ids.shape, window)
+
+
+@lru_cache(maxsize=2)  # for layers with a window, and without
+def _kept_blocks(
+    shape: torch.Size, dtype: torch.dtype, ids: bytes, ids_shape: tuple, window: int | None
+) -> list[_Block]:
+    """Every layer has the same, in forward and in backward."""
+    documents = torch.frombuffer(bytearray(ids), dtype=torch.int64).view(ids_shape)
+    return list(_find_blocks(torch.empty((), dtype=dtype).expand(shape), documents, window))
+
+
+def _find_blocks(q: Tensor, documents: Tensor | None, window: int | None) -> Iterator[_Block]:
     if documents is not None and documents.ndim == 3:
         yield from _shared_blocks(q, documents, window)
         return
@@ -168,9 +186,7 @@ def _blocks(
             yield (sequences, every, rows), (sequences, every, seen), mask
 
 
-def _shared_blocks(
-    q: Tensor, spans: Tensor, window: int | None
-) -> Iterator[tuple[_Index, _Index, Tensor]]:
+def _shared_blocks(q: Tensor, spans: Tensor, window: int | None) -> Iterator[_Block]:
     """A block sees its prompt and its own answers, and skips the answers between them."""
     every = slice(None)
     for sequence in (slice(b, b + 1) for b in range(len(q))):

@@ -40,6 +40,8 @@ class Samples:
     """How many of them, the last ones, are put together from fragments."""
     packing = "in_order"
     unit = "text"
+    shares_prompts = False
+    """Whether its sequences have padding, or documents that begin alike, for the model to skip."""
     all_lengths: np.ndarray = np.zeros(0, np.int64)
     """Of the records, where each has to fit a sequence."""
     too_long, longest = 0, 0
@@ -122,7 +124,7 @@ class TextSamples(Samples):
 class ChatSamples(Samples):
     """Whole conversations, as many to a sequence as fit: in their order, or by best fit."""
 
-    masked, unit = True, "conversation"
+    masked, shares_prompts, unit = True, True, "conversation"
 
     def __init__(
         self,

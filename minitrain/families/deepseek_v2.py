@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from minitrain.models.config import DecoderConfig
-from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT
+from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT, check_groups
 from minitrain.models.parts.latent import LATENT_ROLES, LatentConfig, latent_block, long_context
 from minitrain.models.spec import ModelSpec
 from minitrain.nn import Block, Router
@@ -45,7 +45,7 @@ class DeepSeekV2Config(LatentConfig):
         super().check()
         self.require_multiple("hidden_size", "num_attention_heads")  # or transformers refuses it
         self.require_positive("n_group", "topk_group")
-        self.check_groups(*self.groups, smallest=1)
+        check_groups(self, *self.groups, smallest=1)
 
     def to_hf(self) -> dict[str, Any]:
         fixed = {k: self.ONLY[k][0] for k in ("moe_layer_freq", "scoring_func", "norm_topk_prob")}

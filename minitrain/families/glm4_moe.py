@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from minitrain.errors import ConfigError
 from minitrain.families.parts.partial_rope import PartialRopeConfig
-from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT
+from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT, check_groups
 from minitrain.models.parts.gqa import GQA, GQA_ROLES, QK_NORM_ROLES
 from minitrain.models.spec import ModelSpec, Role, feed_forward_roles
 from minitrain.nn import Block, CausalAttention, Experts, FeedForward, MoE, Rope, Router
@@ -37,14 +36,7 @@ class Glm4MoeConfig(PartialRopeConfig):
         self.require_positive("moe_intermediate_size", "n_routed_experts", "num_experts_per_tok")
         self.require_positive("n_group", "topk_group")
         self.require_not_negative("n_shared_experts", "first_k_dense_replace")
-        self.require_multiple("n_routed_experts", "n_group")
-        size, groups = self.n_routed_experts // self.n_group, self.topk_group
-        if size < 2 or groups > self.n_group or self.num_experts_per_tok > size * groups:
-            raise ConfigError(
-                f"The model cannot choose num_experts_per_tok = {self.num_experts_per_tok} experts "
-                f"from topk_group = {groups} of n_group = {self.n_group} groups of {size}. "
-                "The groups must hold enough experts, and 2 or more each."
-            )
+        check_groups(self, self.n_group, self.topk_group, smallest=2)
 
     def shrunk(self) -> "Glm4MoeConfig":
         return dataclasses.replace(

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from minitrain.families.parts.layer_types import FULL, SLIDING, WindowConfig
 from minitrain.families.parts.layers import SinkAttention
+from minitrain.families.parts.softmax_moe import require_enough_experts
 from minitrain.models.config import ROPE_KEYS
 from minitrain.models.layouts import Interleaved, Transposed
-from minitrain.models.parts.experts import require_enough_experts
 from minitrain.models.parts.gqa import GQA, GQA_ROLES
 from minitrain.models.spec import ModelSpec, Role
 from minitrain.nn import Block, Experts, MoE, Rope, Router

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from minitrain.errors import ConfigError
 from minitrain.families.parts.layer_types import FULL, SLIDING, WindowConfig
+from minitrain.families.parts.softmax_moe import require_enough_experts
 from minitrain.models.config import DecoderConfig
-from minitrain.models.parts.experts import require_enough_experts
 from minitrain.models.parts.gqa import GQA, GQA_ROLES
 from minitrain.models.spec import ModelSpec, Role
 from minitrain.nn import Block, CausalAttention, Experts, MoE, Rope, Router

@@ -15,7 +15,8 @@ from minitrain.families.parts.hybrid import (
     hybrid_layouts,
 )
 from minitrain.families.parts.layers import GatedSharedExpert, ZeroCenteredRMSNorm
-from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT, SoftmaxMoEConfig, softmax_moe
+from minitrain.families.parts.softmax_moe import SoftmaxMoEConfig, softmax_moe
+from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT
 from minitrain.models.spec import ModelSpec, Role, feed_forward_roles
 from minitrain.nn import Block
 

@@ -10,7 +10,8 @@ from torch import nn
 from minitrain.errors import ConfigError
 from minitrain.families.parts.layer_types import FULL, SLIDING
 from minitrain.families.parts.qwen import QwenConfig
-from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT, SoftmaxMoEConfig, softmax_moe
+from minitrain.families.parts.softmax_moe import SoftmaxMoEConfig, softmax_moe
+from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT
 from minitrain.models.parts.gqa import GQA, GQA_ROLES, QK_NORM_ROLES
 from minitrain.models.spec import ModelSpec, Role, feed_forward_roles
 from minitrain.nn import Block, CausalAttention, FeedForward, Rope

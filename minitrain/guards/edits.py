@@ -93,7 +93,7 @@ class ModelAsBuilt(Guard):
             if self._wrapped[name].forward is not forward:
                 return ConfigError(
                     f"The forward of {name} was replaced after start-up, and with it what the "
-                    "mesh had wrapped around it. Use a hook, or a subclass in a ModelSpec."
+                    "mesh had wrapped around it. Use a Converter, or a subclass in a ModelSpec."
                 )
         return find_mismatch(now.items(), self._engine.optimizer)
 

@@ -1,6 +1,6 @@
 """Find blocks in which tokens meet outside a `TokenMixer`.
 
-CP, document masks and the decoding cache reach only mixers, so such a block would compute something
+CP, document masks and the KV cache reach only mixers, so such a block would compute something
 else in silence. A small copy of the model shows it, whatever operations the block uses.
 """
 

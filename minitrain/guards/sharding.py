@@ -47,7 +47,7 @@ def check_expert_sharding(model: Decoder, ep: int, etp: int) -> None:
         raise ConfigError(
             f"parallelism.expert_tensor_parallel_degree = {etp} shards the width of {experts}, "
             "but the shards' outputs do not add up to the unsharded one. Its activation must be "
-            "elementwise. Mend its etp_dims, or set them to None to replicate it."
+            "elementwise. Correct its etp_dims, or set them to None to replicate it."
         )
 
 

@@ -95,7 +95,7 @@ def _dry_run(model: Decoder, block: nn.Module, number: int, degree: int) -> str 
         module.register_forward_pre_hook(lambda *_, name=name: running.append(name))
         module.register_forward_hook(leave)
     positions = torch.zeros(1, 2, dtype=torch.int64, device="meta")
-    context = model.context(positions, AnyKeys(positions), torch.float32)
+    context = model.context(positions, AnyKeys(positions))
     context = dataclasses.replace(context, shard=SequenceShard(tp=degree))
     x = torch.empty(1, 2, model.config.hidden_size, device="meta")
     sizes = (kind.shape(x.shape, degree)[2:] for kind in model.passing.taken(number))

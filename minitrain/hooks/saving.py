@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from minitrain.checkpoint import SavedProgress
 from minitrain.checkpoint.checkpointer import LAST
+from minitrain.config import METHODS
 from minitrain.config.load import changed_keys
 from minitrain.errors import CheckpointError, ConfigError, MinitrainError, listed
 from minitrain.training import Hook
@@ -19,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 _SHAPE_THE_WEIGHTS = (
     "optimizer.", "lr_scheduler.", "objective.", "moe.", "training.seed", "training.max_norm",
-    "training.global_batch_size", "training.batch_ramp", "training.freeze", "training.plugins",
-    "training.mixed_precision_param", "data.document_masks",
+    "training.global_batch_size", "training.freeze", "training.plugins", "data.document_masks",
+    "training.mixed_precision_param", *(key for method in METHODS for key in method.trains),
 )  # fmt: skip
 
 

@@ -96,7 +96,7 @@ class Validation(Evaluation):
                 totals.add([(BITS, bits), *sums.items()])
 
         for batch in batches:
-            with engine.model.evaluating():  # from which `prepare` can tell that this is no step
+            with engine.validating():
                 batch = prepared(objective, batch)
             each_microbatch(engine, batch, objective, add)
             divisors = divisors_of(objective.terms, objective.count(batch), owner)
@@ -112,7 +112,9 @@ class Validation(Evaluation):
 
 def _means(objective: Objective, totals: dict, counts: dict) -> dict[str, float]:
     means = {name: total / (counts[name] or 1) for name, total in totals.items()}
-    means |= {name: term.if_none for name, term in objective.terms.items() if not counts[name]}
+    means |= {
+        k: math.nan for k, term in objective.terms.items() if term.nan_if_none and not counts[k]
+    }
     bits = means.pop(BITS)
     means |= _loss_and_perplexity(objective, means["loss"])
     if counts[BITS] > 0:  # NaN, if any bytes are unknown

@@ -46,14 +46,14 @@ def with_tokenizer(
     return load(own if own and own.identity(True) != tokenizer.identity(True) else tokenizer)
 
 
-def load_tokenizer(config: Config, checkpoint: Path | None = None) -> Tokenizer:
+def load_tokenizer(config: Config) -> Tokenizer:
     """That of `model.hf_assets_path`, else that of the newest starting weights, else a
     prepared source's. A new model without one reads bytes."""
     with ExitStack() as downloads:
-        return _load_tokenizer(config, checkpoint, downloads)
+        return _load_tokenizer(config, downloads)
 
 
-def _load_tokenizer(config: Config, checkpoint: Path | None, downloads: ExitStack) -> Tokenizer:
+def _load_tokenizer(config: Config, downloads: ExitStack) -> Tokenizer:
     model = config.model
     base = hub.pinned(model.from_pretrained, model.revision)
     if model.hf_assets_path:
@@ -64,7 +64,7 @@ def _load_tokenizer(config: Config, checkpoint: Path | None, downloads: ExitStac
         if section != "model" and (weights := getattr(table, "from_pretrained", None)):
             name = hub.pinned(weights, table.revision)
             folders[name] = hub.local_folder(name, FILES, f"{section}.from_pretrained")
-    if path := checkpoint or config.checkpoint.initial_load_path:
+    if path := config.checkpoint.initial_load_path:
         folders[str(path)] = downloads.enter_context(on_disk(folder_at(str(path)) / "tokenizer"))
     if base:
         folders[base] = hub.local_folder(base, FILES, hub.KEY)

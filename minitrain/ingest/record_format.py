@@ -32,6 +32,8 @@ from minitrain.training.objective import (
 if TYPE_CHECKING:
     from minitrain.ingest.sources import Source
 
+__all__ = ["RecordFormat"]
+
 
 @dataclass(frozen=True)
 class RecordFormat:

@@ -150,7 +150,7 @@ def spec_for_type(
         nearest = max(specs, key=lambda family: _likeness(specs[family], wanted, table or {}))
         advice = (
             f", or provide minitrain/families/{wanted}.py. The nearest family is {nearest}, and "
-            "docs/adding-a-family.md shows how to add one."
+            'docs/extending.md shows how, under "Adding a family".'
         )
     raise ConfigError(
         f'{source} has model_type = "{model_type}", not {listed(kinds, "or", limit=len(kinds))}. '

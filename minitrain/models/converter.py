@@ -30,7 +30,8 @@ class Converter:
     """Of a user's own: its entry in `training.plugins`, which start-up sets."""
 
     def convert(self, model: "Decoder") -> None:
-        """Once, on the full model: look at it, freeze parameters, or call `add_part`."""
+        """Look at the full model, freeze parameters, or call `add_part`. It is called again on
+        each copy that is made to generate or to check, so it must be repeatable."""
 
     def convert_part(self, name: str, part: nn.Module) -> None:
         """Change the embedding, a block, the final norm, the head or an added part, in place.

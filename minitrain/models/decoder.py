@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from minitrain import torch_private
 from minitrain.data.batch import documents_of
 from minitrain.data.sharing import LAST_QUERY
 from minitrain.errors import ConfigError
@@ -131,7 +132,7 @@ class Decoder(nn.Module):
         widen_embeddings(part)
 
     def _versions(self) -> dict[str, tuple[int, int]]:
-        return {name: (id(t), t._version) for name, t in self.tensors().items()}
+        return {name: (id(t), torch_private.version_of(t)) for name, t in self.tensors().items()}
 
     def convert(self, converter: Converter) -> None:
         self._as_built = self._versions()
@@ -209,6 +210,7 @@ class Decoder(nn.Module):
         """A new one on the meta device, as this one was before it was sharded."""
         model = Decoder(self.spec, self.config)
         model.custom_name, model.source = self.custom_name, self.source
+        model.source_config = self.source_config
         for converter in self.converters:
             model.convert(converter)
         return model
@@ -246,7 +248,7 @@ class Decoder(nn.Module):
         in_order = torch.arange(ids.shape[1], device=ids.device)[None]
         positions = cache.positions(ids) if cache else batch.get("positions", in_order)
         x = self.embed(ids, positions) if hidden is None else hidden  # [B, S/cp/tp, D]
-        context = self.context(positions, batch, x.dtype)
+        context = self.context(positions, batch)
         routing, passed = {}, passed or {}
         with cache.in_use(ids.shape[1]) if cache else nullcontext():
             for number in stage.layers:
@@ -288,7 +290,7 @@ class Decoder(nn.Module):
             for module, mode in modes.items():
                 module.training = mode
 
-    def context(self, positions: Tensor, batch: Mapping[str, Any], dtype: torch.dtype) -> Context:
+    def context(self, positions: Tensor, batch: Mapping[str, Any]) -> Context:
         shard, documents = self.sequence_shard, documents_of(batch)
         mask: Mask | None = None
         if LAST_QUERY in batch:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from minitrain.models.config import DecoderConfig
-from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT
+from minitrain.models.parts.experts import ONE_TENSOR_PER_EXPERT, check_groups
 from minitrain.models.parts.latent import LATENT_ROLES, LatentConfig, latent_block, long_context
 from minitrain.models.spec import ModelSpec
 from minitrain.nn import Block, Router
@@ -40,7 +40,7 @@ class DeepSeekConfig(LatentConfig):
     def check(self) -> None:
         super().check()
         self.require_positive("n_group", "topk_group")
-        self.check_groups(self.n_group, self.topk_group, smallest=2)
+        check_groups(self, self.n_group, self.topk_group, smallest=2)
 
     def to_hf(self) -> dict[str, Any]:
         # Without these, vLLM routes by softmax.

@@ -7,6 +7,8 @@ from minitrain.models.parts.gqa import GQA, GQA_ROLES
 from minitrain.models.spec import ModelSpec, feed_forward_roles
 from minitrain.nn import Block, CausalAttention, FeedForward, Rope
 
+__all__ = ["SPEC", "GroupedQueryAttention", "LlamaConfig", "build_block"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig(DecoderConfig):

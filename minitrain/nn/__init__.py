@@ -1,4 +1,5 @@
-"""The layers that models are made of. Plain PyTorch: nothing here knows about other ranks.
+"""The layers that models are made of. Plain PyTorch, with no process groups: where a layer
+needs other ranks, it calls a function that parallel/ sets.
 
 In shapes, B is sequences, S their tokens, D the hidden or head size, H heads, V the vocabulary,
 E experts and K experts per token.

@@ -95,6 +95,10 @@ def _worth_projecting(labels: Tensor, most_labels: int | None) -> Tensor | None:
 
 def exponentiate_(logits: Tensor, peak: Tensor) -> Tensor:
     """Replace the logits by exp(logits - peak), and return each token's sum in float32."""
+    is_large = len(logits) > 8 and logits.numel() > 2**20
+    if is_large and logits.is_cpu and not torch.compiler.is_compiling():
+        tiles = (x.split(8) for x in (logits, peak))  # whose float32 copies stay in the cache
+        return torch.cat(list(map(exponentiate_, *tiles)))
     logits.copy_(logits.float().sub_(peak).exp_())
     return logits.sum(-1, keepdim=True, dtype=torch.float32)
 
@@ -142,6 +146,22 @@ class _Softmax:
         self.logsumexp[chunk] = peak + total.log()
         return target.exp(), total
 
+    def gradient(
+        self, chunk: slice, hidden: Tensor, weight: Tensor, z_weight: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """Adds the chunk. The gradient of each token's loss by its logits is the product of the
+        results, [chunk, V] and [chunk, 1]. Scaling a small factor saves a pass over the first."""
+        logits = self.head.linear_fn(hidden[chunk], weight)
+        ids, is_local = self.columns(chunk, logits)
+        at_target, total = self.add_(chunk, logits)
+        if z_weight:
+            gain = 1 + 2 * z_weight * self.logsumexp[chunk]
+            logits, at_target = logits.mul_(gain), at_target * gain
+        # Not scatter_, which on a CPU makes a float32 copy of bfloat16 logits.
+        tokens = torch.arange(len(logits), device=logits.device)[:, None]
+        logits[tokens, ids] = (at_target - total * is_local).type_as(logits)
+        return logits, self.has_label[chunk] / total
+
     def extra(self, name: str, chunk: slice, log_probs: Tensor) -> Tensor:
         """This rank's term of it, as [chunk, width]."""
         extra = self.request.extras[name]
@@ -172,25 +192,14 @@ class _Fused(torch.autograd.Function):
         wants_weight = weight.requires_grad
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if wants_weight else None
         for chunk in softmax.chunks:
-            logits = head.linear_fn(hidden[chunk], weight)  # [chunk, V]
-            ids, is_local = softmax.columns(chunk, logits)
-            at_target, total = softmax.add_(chunk, logits)
-            if z_weight:
-                gain = 1 + 2 * z_weight * softmax.logsumexp[chunk]
-                logits, at_target = logits.mul_(gain), at_target * gain
-            # The gradient is (exponentials - total * one_hot) / total. Dividing the small factors
-            # instead of this large one saves a pass over it.
-            tokens = torch.arange(len(logits), device=logits.device)[:, None]
-            # Not scatter_, which on a CPU makes a float32 copy of bfloat16 logits.
-            logits[tokens, ids] = (at_target - total * is_local).type_as(logits)
-            scale = softmax.has_label[chunk] / total
+            grad, scale = softmax.gradient(chunk, hidden, weight, z_weight)
             if grad_hidden is not None:
-                grad_hidden[chunk] = head.matmul_fn(logits, weight) * scale
+                grad_hidden[chunk] = head.matmul_fn(grad, weight) * scale
             if grad_weight is not None:
-                scaled = (hidden[chunk] * scale).type_as(logits)
-                _add_product_(grad_weight, logits.T, scaled, head.matmul_fn)
+                scaled = (hidden[chunk] * scale).type_as(grad)
+                _add_product_(grad_weight, grad.T, scaled, head.matmul_fn)
                 del scaled
-            del logits  # or two chunks would be alive at once
+            del grad  # or two chunks would be alive at once
 
         ctx.grads, ctx.dtype = (grad_hidden, grad_weight), weight.dtype
         log_probs, logsumexp = softmax.results()
@@ -220,13 +229,9 @@ class _Frozen(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, softmax: _Softmax) -> tuple[Tensor, ...]:
         head, slopes = softmax.head, torch.empty_like(hidden)  # of each token's cross-entropy
         for chunk in softmax.chunks:
-            logits = head.linear_fn(hidden[chunk], weight)  # [chunk, V]
-            ids, is_local = softmax.columns(chunk, logits)
-            at_target, total = softmax.add_(chunk, logits)
-            tokens = torch.arange(len(logits), device=logits.device)[:, None]
-            logits[tokens, ids] = (at_target - total * is_local).type_as(logits)
-            slopes[chunk] = head.matmul_fn(logits, weight) * (softmax.has_label[chunk] / total)
-            del logits  # or two chunks would be alive at once
+            grad, scale = softmax.gradient(chunk, hidden, weight)
+            slopes[chunk] = head.matmul_fn(grad, weight) * scale
+            del grad  # or two chunks would be alive at once
         ids, is_local = softmax.columns(slice(None), weight.T)
         ctx.save_for_backward(slopes, weight, ids[:, 0], is_local, softmax.has_label)
         return softmax.results()

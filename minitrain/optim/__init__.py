@@ -4,6 +4,5 @@ from minitrain.optim.adamw import AdamW
 from minitrain.optim.matrices import map_matrices
 from minitrain.optim.moments import MomentOptimizer
 from minitrain.optim.muon import Muon
-from minitrain.optim.schedule import lr_factor
 
-__all__ = ["AdamW", "MomentOptimizer", "Muon", "lr_factor", "map_matrices"]
+__all__ = ["AdamW", "MomentOptimizer", "Muon", "map_matrices"]

@@ -3,5 +3,3 @@
 from minitrain.parallel.apply import ShardedModel, parallelize
 from minitrain.parallel.dims import ParallelDims
 from minitrain.parallel.mesh import Mesh
-
-__all__ = ["Mesh", "ParallelDims", "ShardedModel", "parallelize"]

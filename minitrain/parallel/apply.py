@@ -1,6 +1,6 @@
 """Turn a full model on the meta device into this rank's part of it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from minitrain.config import Config
 from minitrain.config.schema import ActivationCheckpointConfig
 from minitrain.models import Decoder
-from minitrain.models.converter import Converter
 from minitrain.models.decoder import Stage
 from minitrain.models.info import ModelInfo
 from minitrain.parallel import activation_checkpoint, fsdp, pipeline
@@ -52,7 +51,6 @@ def parallelize(
     config: Config,
     dtype: torch.dtype,
     compiled: Collection[str] = (),
-    converters: Sequence[Converter] = (),
 ) -> ShardedModel:
     """Changes `model` in place."""
     dims, stages = mesh.dims, pipeline.plan_stages(model, config)
@@ -66,12 +64,12 @@ def parallelize(
 
     settings = config.parallelism
     options = BlockOptions(set(compiled), config.activation_checkpoint, settings.keeps_gathered)
-    for converter in converters:
+    for converter in list(model.converters):  # one may add another
         converter.shard(model, mesh, options)
     _wrap_blocks(model, mesh, options)
 
-    policy, keeps = settings.fsdp_reshard_after_forward, options.keeps_gathered
-    reshard = policy == "always" or (policy == "default" and not keeps)
+    keeps = options.keeps_gathered
+    reshard = fsdp.reshards(settings, keeps)
     fsdp.apply_fsdp(model, mesh, dtype, reshard, options.fsdp_collectives)
     return ShardedModel(model, info, mesh, stages, dtype, sorted(options.compiled), keeps)
 

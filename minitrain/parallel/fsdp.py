@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from minitrain import torch_private
+from minitrain.config.schema import ParallelismConfig
 from minitrain.errors import ReductionError
 from minitrain.models import Decoder
 from minitrain.models.decoder import Output
@@ -24,6 +25,12 @@ REDUCES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # from
 def experts_have_own_mesh(dims: ParallelDims) -> bool:
     """Whether experts are sharded over other ranks than the rest of their block."""
     return dims.tp > 1 or dims.ep * dims.etp > 1
+
+
+def reshards(settings: ParallelismConfig, keeps_gathered: bool) -> bool:
+    """Whether gathered weights are freed after forward."""
+    policy = settings.fsdp_reshard_after_forward
+    return policy == "always" or (policy == "default" and not keeps_gathered)
 
 
 def plan_units(model: Decoder, dims: ParallelDims) -> list[nn.Module]:
@@ -72,7 +79,7 @@ def apply_fsdp(
             shard_placement_fn=_placement(ranks.shape[-1]),
         )
         type(unit).__call__ = _outside_inference_mode  # type: ignore[method-assign]  # FSDP2's class
-        # The loss is already divided by the global count of labels: every reduction is a sum.
+        # The loss is already divided by a count of the global batch: every reduction is a sum.
         if ranks.size() > 1:  # alone, FSDP2 would spend a pass on dividing by 1
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)

@@ -37,9 +37,11 @@ def declared_dims(module: nn.Module, attribute: str, method: str = "forward") ->
     dims = declared(module, attribute, method)
     # A parametrisation, such as weight norm, computes the tensor from others.
     if dims is None or any(map(parametrize.is_parametrized, module.modules())):
+        cause = f"a {method}() of its own" if dims is None else "a parametrisation"
+        advice = f" To shard it, give the class {attribute}." * (dims is None)
         _say_once(
-            f"{type(module).__name__} has a {method}() of its own, so it is replicated and not "
-            f"sharded. That is right, but slower. To shard it, give the class {attribute}."
+            f"{type(module).__name__} has {cause}, so it is replicated and not sharded. That is "
+            f"right, but slower.{advice}"
         )
         return None
     for (owner, name), path in zip(_owners(module, dims), dims):

@@ -8,8 +8,8 @@ import numpy as np
 from minitrain.hooks.validation import Evaluation
 from minitrain.ingest.tokenizer import Tokenizer
 from minitrain.tasks.requests import Request, Task, load_tasks, request_batch
-from minitrain.training import Objective
 from minitrain.training.engine import Engine
+from minitrain.training.scoring import SharedPrompts
 
 if TYPE_CHECKING:
     from minitrain import Trainer
@@ -55,15 +55,13 @@ class Tasks(Evaluation):
                 batch = request_batch(chosen, multiple)
                 if not engine.shares_prompts:  # one document each, which needs no mask
                     del batch["positions"]
-                for choices, row in zip(chosen, engine.score(batch, _Choices()).log_probs.cpu()):
+                for choices, row in zip(
+                    chosen, engine.score(batch, SharedPrompts()).log_probs.cpu()
+                ):
                     lengths = [len(request.tokens) - 1 for request in choices]
                     parts = row[: sum(lengths)].double().split(lengths)
                     score_of |= {request: float(x.sum()) for request, x in zip(choices, parts)}
         return [[score_of[request] for request in choices] for choices in task.requests]
-
-
-class _Choices(Objective):
-    shares_prompts = True
 
 
 def accuracies(name: str, task: Task, likelihoods: list[list[float]]) -> dict[str, float]:

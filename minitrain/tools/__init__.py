@@ -1,4 +1,4 @@
-"""The `minitrain` command. Each subcommand is one file with a `main(arguments)`."""
+"""The `minitrain` command. Each subcommand is a module or a package with a `main(arguments)`."""
 
 import importlib
 import io

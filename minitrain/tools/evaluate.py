@@ -26,7 +26,6 @@ from minitrain.ingest.load import load_validation
 from minitrain.ingest.tokenizer import Tokenizer
 from minitrain.loading import SavedModel, load
 from minitrain.models.info import ModelInfo
-from minitrain.models.init import allocate
 from minitrain.parallel import ParallelDims
 from minitrain.parallel.mesh import make_mesh
 from minitrain.plugins import import_folder, refuse_stored
@@ -227,10 +226,7 @@ def _load(
     commits = world.control.broadcast(hub.commits)
     with world.storage.sync_errors():
         hub.require_commits(commits)
-        allocate(model, world.device)
-        if world.rank == 0:
-            weights.verify()
-        read({name: tensor.detach() for name, tensor in model.tensors().items()})
+        weights.fill(model, read, world.device, verify=world.rank == 0)
     precision, length = str(dtype).removeprefix("torch."), config.training.seq_len
     logger.info("Weights: %s, in %s, with training.seq_len = %d", weights, precision, length)
     engine = Engine(config, sharded, world, plan, Reducer())

@@ -38,8 +38,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--adapter", action="store_true", help="write a LoRA adapter for PEFT")
     add_weights_options(parser)
     options = parser.parse_args(arguments)
-    if options.adapter and (len(options.path) > 1 or options.dtype):
-        parser.error("--adapter takes one checkpoint, and is written in float32")
+    if options.adapter and (options.path[1:] or options.dtype or options.shard_size != SHARD_BYTES):
+        parser.error("--adapter takes one checkpoint, and is written in float32, as one file")
     out = folder_at(options.out).resolve()
     if out.exists() and (not out.is_dir() or any(out.glob("*"))):
         raise CheckpointError(f"{options.out} is not empty. Remove it, or name a new folder.")

@@ -4,7 +4,8 @@ A step is `forward_backward`, `reduce_gradients` and `step`. Every rank makes th
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -58,7 +59,7 @@ class Engine:
         self.passes = Passes(sharded, reducer, world.watch)
         self.usage = Usage(sharded, reducer.fsdp_reduces)
         self.guards: list[Guard] = []
-        self.state = StepState()
+        self.state, self.is_validating = StepState(), False
 
     # ---- Training
 
@@ -139,6 +140,16 @@ class Engine:
     ) -> list[list[Completion]]:
         """Each prompt's completions, on every rank."""
         return generation.generate(self, prompts, sampling)
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """So that an objective's `prepare` can tell that its batch belongs to no step."""
+        self.is_validating = True
+        try:
+            with self.model.evaluating():
+                yield
+        finally:
+            self.is_validating = False
 
     # ---- The parts of a step
 

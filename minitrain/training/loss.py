@@ -1,5 +1,6 @@
 """From a microbatch's sums to its loss. Sum everywhere, divide once: here, by global counts."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -98,8 +99,8 @@ class Loss:
             mean = total / (divisors[name] or 1)
             if weight := self.terms[name].weight:
                 loss = loss + weight * mean
-            if not divisors[name]:
-                mean = mean + self.terms[name].if_none
+            if self.terms[name].nan_if_none and not divisors[name]:
+                mean = mean + math.nan
             if is_partial or not is_replica:
                 logged.append((self._logged_as[name], mean.detach()))
         return loss, logged

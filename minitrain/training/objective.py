@@ -10,7 +10,6 @@ from torch import Tensor
 
 from minitrain.config import METHODS, Config
 from minitrain.data.batch import Batch, count_labels, count_sequences
-from minitrain.data.samples import ChatSamples
 from minitrain.errors import ConfigError, MinitrainError
 from minitrain.nn.predictions import HeadRequest, Predictions
 from minitrain.plugins import construct, import_named
@@ -29,8 +28,8 @@ class Term(NamedTuple):
     """Its factor in what is minimised. At 0, it is only logged."""
     shown: bool = True
     """Whether the terminal shows it, besides metrics.jsonl and TensorBoard."""
-    if_none: float = 0.0
-    """What is logged where its divisor is 0."""
+    nan_if_none: bool = False
+    """Whether NaN is logged where its divisor is 0, and not 0."""
 
 
 class Objective:
@@ -125,9 +124,8 @@ class NextToken(Objective):
     is_cross_entropy = True
 
     def setup(self, engine: "Engine", data: "TrainingData", previous: Objective | None) -> None:
-        # Chats leave padding, and begin with one system prompt. A bitwise run keeps its shapes.
-        are_chats = all(isinstance(source, ChatSamples) for source in data.sources)
-        self.shares_prompts = are_chats and not engine.config.training.is_bitwise
+        may_share = all(source.shares_prompts for source in data.sources)
+        self.shares_prompts = may_share and not engine.config.training.is_bitwise  # one shape
 
     def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
         return {"loss": predictions.cross_entropy}

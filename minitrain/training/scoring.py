@@ -9,12 +9,21 @@ from torch import Tensor
 
 from minitrain.data.batch import Batch, count_sequences
 from minitrain.models.decoder import Stage
-from minitrain.nn.predictions import Predictions
+from minitrain.nn.predictions import HeadRequest, Predictions
 from minitrain.training.batch import Microbatch
 from minitrain.training.objective import Objective
 
 if TYPE_CHECKING:
     from minitrain.training.engine import Engine
+
+
+class SharedPrompts(Objective):
+    """For `score`, where a sequence's documents begin alike."""
+
+    shares_prompts = True
+
+    def __init__(self, head: HeadRequest = Objective.head) -> None:
+        self.head = head
 
 
 @torch.inference_mode(False)

@@ -47,7 +47,7 @@ class StepResult:
 
 
 class Guard:
-    """Watches an engine's steps, and raises where one would go wrong. It changes no result."""
+    """Watches an engine's steps, and raises where one would go wrong."""
 
     def before_forward(self, batch: Batch, objective: Objective) -> MinitrainError | None:
         """Returns an error that this rank may have alone. All ranks then raise it."""

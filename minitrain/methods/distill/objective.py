@@ -118,7 +118,7 @@ class OnPolicyDistill(OnPolicy, Distill):
         return OnPolicy.prepare(self, Distill.prepare(self, batch))
 
     def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": predictions.extras["teacher"].sum(), **self.statistic_sums(batch)}
+        return {"loss": predictions.extras["teacher"].sum()}
 
 
 class DistillTopK(Distill):

@@ -1,6 +1,7 @@
 """`objective.name = "distill"`, and the `[distill]` table."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -22,7 +23,7 @@ ON_DATA = When(
 @dataclass(frozen=True)
 class Distillation:
     teacher: Place | None = key(None, IS_DISTILL)
-    """A Hugging Face folder or hub id, or a run's weights, with the student's vocabulary."""
+    """A Hugging Face folder or hub id, or a `step-N` folder, with the student's vocabulary."""
     revision: Place | None = key(None, beside("distill.teacher"))
     """The commit, tag or branch of `teacher` on the hub. Unset: `main`."""
     beta: Proportion | None = key(None, IS_DISTILL)
@@ -51,6 +52,10 @@ def check(config: Config) -> None:
         raise ConfigError('objective.name = "distill" needs distill.teacher.')
 
 
+def weights(tables: Mapping) -> list[str]:
+    return [] if tables.get("distill", {}).get("top_k_folder") else ["distill.teacher"]
+
+
 def trial(config: Config, small: Trial) -> dict[str, Any]:
     if config.objective.name != "distill":
         return {}
@@ -63,6 +68,7 @@ METHOD = Method(
     objectives={"distill": "minitrain.methods.distill.objective:Distill"},
     check=check,
     evaluated=("distill.",),
-    weights=("distill.teacher",),
+    trains=("distill.",),
+    weights=weights,
     trial=trial,
 )

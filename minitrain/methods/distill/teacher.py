@@ -6,6 +6,7 @@ and to the same TP rank's ids, so neither model's logits exist in full.
 
 import copy
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,9 +24,8 @@ from minitrain.models.choose import apply_converters
 from minitrain.models.converter import Converter
 from minitrain.models.decoder import Stage
 from minitrain.models.info import ModelInfo
-from minitrain.models.init import allocate
 from minitrain.nn.layers import declared
-from minitrain.parallel import Mesh
+from minitrain.parallel import Mesh, ParallelDims
 from minitrain.parallel.collectives import all_gather
 from minitrain.runtime import hub
 from minitrain.runtime.world import World
@@ -53,9 +53,13 @@ def open_teacher(config: Config) -> tuple[SavedModel, Decoder]:
     name = hub.pinned(config.distill.teacher, config.distill.revision)
     with _named(config):
         saved = load(name, plugins=[x.name for x in config.training.plugins], lazy=True)
+        if saved.place != os.path.expanduser(name):  # a resume could get later weights
+            raise ConfigError(f'its latest weights can change. Give "{saved.place}".')
         saved.spec_flag = "--model.name"
         saved.spec = config.model.name if saved.trained_as == config.model.name else None
-        return saved, saved.meta_model()
+        dims = replace(ParallelDims.smallest(config.parallelism), ep=1, etp=1)
+        dims.check_model(model := saved.meta_model())
+        return saved, model
 
 
 class Teacher:
@@ -68,7 +72,15 @@ class Teacher:
             with _named(config):
                 self.tokenizer, self._name = saved.find_tokenizer(), config.distill.teacher
                 self.engine = self._load(saved, model, config, world, mesh, dtype, plan)
-        self.vocab_size = model.config.vocab_size
+        commits = world.control.broadcast(hub.commits)
+        with world.control.sync_errors():
+            hub.require_commits(commits)
+        self.vocab_size, context = model.config.vocab_size, model.config.max_position_embeddings
+        if config.training.seq_len > context:
+            logger.warning(
+                f"training.seq_len = {config.training.seq_len} is past the teacher's context of "
+                f"{context}, so its targets there are unreliable. Lower training.seq_len."
+            )
 
     def _load(
         self, saved: SavedModel, model: Decoder, config: Config, world: World, mesh: Mesh,
@@ -78,7 +90,8 @@ class Teacher:
         # Of the run's converters, those that its layout needs, and not those of the student.
         training = replace(config.training, plugins=())
         apply_converters(model, Seams.of(replace(Config(), training=training)).all(Converter))
-        for parameter in model.requires_grad_(False).parameters():
+        for name, parameter in model.requires_grad_(False).named_parameters():
+            model.base_names.add(name)
             if parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)
         if not model.routers():  # EP's ranks are data-parallel ranks as well
@@ -93,10 +106,7 @@ class Teacher:
         names = {parameter: name for name, parameter in model.named_parameters()}
         head, own = copy.deepcopy(model.lm_head), [names[p] for p in model.lm_head.parameters()]
         sharded = shard(model, ModelInfo.of(model, training.seq_len), mesh, config, dtype)
-        allocate(model, world.device)
-        if world.rank == 0:
-            saved.verify()
-        read({name: tensor.detach() for name, tensor in model.tensors().items()})
+        saved.fill(model, read, world.device, verify=world.rank == 0)
         self._head, self._columns = head, slice(None)
         self._is_sliced = False
         if model.lm_head is not None:

@@ -19,6 +19,7 @@ import xxhash
 from torch import Tensor
 from tqdm import tqdm
 
+from minitrain.checkpoint.inputs import fingerprint
 from minitrain.config import Config
 from minitrain.data.batch import Batch
 from minitrain.data.samples import Samples, stack
@@ -48,6 +49,8 @@ class TopK:
                 if wanted[key] not in (None, manifest[key]):
                     was = f"{key} = {manifest[key]!r}, and not {wanted[key]!r}"
                     raise DataError(f"{self} was made with {was}. {AGAIN}")
+            if _fingerprint(settings) not in (None, manifest["fingerprint"]):
+                raise DataError(f"{self} was made before the teacher's weights changed. {AGAIN}")
             self.k, self.vocab_size, rows = (manifest[k] for k in ("top_k", "vocab_size", "labels"))
             self.k = min(self.k, self.vocab_size)
             self._hashes, self._starts = np.load(folder / "index.npy", mmap_mode="r")
@@ -136,6 +139,7 @@ def write(config: Config, teacher: Engine, sources: list[Samples], sizes: tuple[
                 }
                 manifest |= {
                     "version": VERSION,
+                    "fingerprint": _fingerprint(settings),
                     "top_k": top_k,
                     "vocab_size": sizes[1],
                     "labels": rows,
@@ -174,6 +178,12 @@ def _best(candidates: Tensor, k: int) -> tuple[Tensor, Tensor]:
     rest = rest.sum(-1, keepdim=True) + probs.scatter(1, places, 0).sum(-1, keepdim=True)
     ids = ids.gather(1, places).int().where(best > 0, -1)
     return ids, torch.cat([best, rest.clamp(min=1e-30)], -1).log()
+
+
+def _fingerprint(settings: Any) -> str | None:
+    """Of a teacher that is on this disk. Training downloads none."""
+    is_here = settings.teacher and Path(settings.teacher).expanduser().exists()
+    return fingerprint("distill.teacher", settings.teacher) if is_here else None
 
 
 def _digest(samples: Samples, vocab_size: int) -> str:

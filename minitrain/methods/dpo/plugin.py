@@ -34,7 +34,8 @@ def check_pairs(config: Config) -> None:
         raise ConfigError("DPO takes beta from objective.beta, and not from objective.options.")
     if config.data.packing != "in_order":
         raise ConfigError(
-            f'data.packing = "{config.data.packing}" does nothing: DPO packs each microbatch.'
+            f'data.packing = "{config.data.packing}" does nothing: DPO packs each microbatch. '
+            "Remove it."
         )
     if weight := getattr(config.objective, "mtp_weight", 0):
         raise ConfigError(

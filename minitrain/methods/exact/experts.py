@@ -49,7 +49,7 @@ class ExpertsApart(Converter):
         if is_per_op_checkpointing(options.recomputation):
             logger.info(
                 "Under training.exact, compiled blocks are recomputed in full: checkpointing by op "
-                "would change what the compiler fuses, and so the bits."
+                "would change what the compiler fuses, and so the rounding."
             )
             options.recomputation = dataclasses.replace(options.recomputation, mode="full")
 

@@ -1,4 +1,4 @@
-"""What the bits of an exact run depend on, besides its model, data and optimizer."""
+"""What the results of an exact run depend on, besides its model, data and optimizer."""
 
 import dataclasses
 import logging
@@ -45,7 +45,7 @@ def describe(
 
 
 def on_fewest_ranks(config: Config) -> Config:
-    """With only the degrees that the bits depend on."""
+    """With only the degrees that the results depend on."""
     kept = {KEYS[axis]: getattr(config.parallelism, KEYS[axis]) for axis in ("tp", "cp", "etp")}
     return dataclasses.replace(config, parallelism=ParallelismConfig(**kept))
 

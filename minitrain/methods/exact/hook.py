@@ -1,4 +1,4 @@
-"""Log a hash of the weights after each step, and keep what its bits depend on in checkpoints."""
+"""Log a hash of the weights after each step, and keep what they depend on in checkpoints."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -29,8 +29,8 @@ def seams(config: Config) -> list[object]:
 def warnings(config: Config) -> Iterator[str]:
     if config.training.exact and config.training.global_batch_size <= 0:
         yield (
-            "training.global_batch_size is unset, so it follows the mesh, and so do the bits of "
-            "this exact run. Set it to get the same ones on any mesh."
+            "training.global_batch_size is unset, so it follows the mesh. Set it to get bitwise "
+            "identical results on any mesh."
         )
 
 

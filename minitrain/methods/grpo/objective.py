@@ -16,13 +16,14 @@ from torch import Tensor
 from minitrain.config import Config
 from minitrain.data.batch import Batch
 from minitrain.errors import ConfigError
-from minitrain.methods.grpo.judge import Judge
 from minitrain.methods.grpo.reference import Reference
+from minitrain.methods.grpo.reward_functions import RewardFunctions
 from minitrain.methods.rollouts.objective import Group, OnPolicy, Statistics
 from minitrain.models.info import ModelInfo
 from minitrain.nn.predictions import entropy
 from minitrain.training import HeadRequest, Objective, Predictions, Term
 from minitrain.training.engine import Engine
+from minitrain.training.scoring import SharedPrompts
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class GRPO(OnPolicy):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.settings, self.rewards = config.grpo, Judge(config.grpo)
+        self.settings, self.rewards = config.grpo, RewardFunctions(config.grpo)
         count, temperature = self.rollout.num_generations, self.rollout.temperature or 1.0
         self.head = HeadRequest({"entropy": entropy(has_gradient=False)}, temperature=temperature)
         self.ks = sorted({*(2**power for power in range(count.bit_length())), count})
@@ -58,17 +59,19 @@ class GRPO(OnPolicy):
         }
 
     def sums(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
-        own, sums = predictions.log_probs, self.statistic_sums(batch)  # [B, S], 0 with no label
+        own, sums = predictions.log_probs, {}  # [B, S], 0 with no label
         cost = -batch["advantages"]
         if self.settings.beta:
             gap = batch["reference"] - own
             kl = gap.expm1() - gap  # the estimator k3
             cost, sums["kl"] = cost + self.settings.beta * kl, kl.sum()
         ratio = (own - own.detach()).exp()  # 1, with the policy's gradient
-        return sums | {
-            "loss": (ratio * cost * batch["loss_weights"]).sum(),
+        return sums | {"loss": (ratio * cost * batch["loss_weights"]).sum()}
+
+    def metrics(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
+        return super().metrics(predictions, batch) | {
             "entropy": predictions.extras["entropy"].sum(),
-            GAP: (own - batch["sampler_log_probs"]).abs().sum(),
+            GAP: (predictions.log_probs - batch["sampler_log_probs"]).abs().sum(),
         }
 
     def count(self, batch: Batch) -> dict[str, float]:
@@ -77,15 +80,15 @@ class GRPO(OnPolicy):
         divisors = {"dapo": counts["labels"], "grpo": completions, "dr_grpo": longest}
         return counts | {"divisor": divisors[self.settings.loss_type]}
 
-    def judge(self, groups: list[Group]) -> None:
-        logged = self.rewards.rate(groups, self.engine)
+    def score_groups(self, groups: list[Group]) -> None:
+        logged = self.rewards.compute(groups, self.engine)
         of_batch = _deviation([x for group in groups for x in _rated(group.notes["reward"])])
         for group in groups:
             rated = _rated(rewards := group.notes["reward"])
             scale = {"group": _deviation(rated) + 1e-4, "batch": of_batch + 1e-4, "none": 1}
             mean, divisor = _mean(rated), scale[self.settings.scale_rewards]
             group.notes["advantage"] = [0.0 if x is None else (x - mean) / divisor for x in rewards]
-        if self.engine.model.training:
+        if not self.engine.is_validating:
             self.logged = logged
             self._note_signal(groups)
 
@@ -135,7 +138,7 @@ class GRPO(OnPolicy):
         if self.reference is None:
             raise ConfigError("grpo.beta needs a reference, which only a run's own config sets up.")
         with self.reference.in_place():
-            scorer = _Scorer(replace(self.head, extras={}))
+            scorer = SharedPrompts(replace(self.head, extras={}))
             return batch | {"reference": self.engine.score(batch, scorer).log_probs.cpu()}
 
     def setup(self, engine: Engine, data: Any, previous: Objective | None) -> None:
@@ -151,13 +154,6 @@ class GRPO(OnPolicy):
     def memory(self, info: ModelInfo, dtype: torch.dtype) -> dict[str, tuple[int, int]]:
         own = (x.nbytes for name, x in info.tensors.items() if name not in info.base_names)
         return {"reference": (sum(own), 0)} if self.settings.beta else {}
-
-
-class _Scorer(Objective):
-    shares_prompts = True
-
-    def __init__(self, head: HeadRequest) -> None:
-        self.head = head
 
 
 def _rated(rewards: list[float | None]) -> list[float]:

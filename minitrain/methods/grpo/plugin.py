@@ -40,12 +40,12 @@ class Grpo:
 
 
 def _is_used(config: Config) -> bool:
+    if not (IS_GRPO.holds and IS_GRPO.holds(config)):
+        return False
     from minitrain.methods.grpo.objective import GRPO
     from minitrain.training.objective import objective_class
 
-    return bool(IS_GRPO.holds and IS_GRPO.holds(config)) and issubclass(
-        objective_class(config), GRPO
-    )
+    return issubclass(objective_class(config), GRPO)
 
 
 def check(config: Config) -> None:
@@ -83,6 +83,7 @@ METHOD = Method(
     objectives={"grpo": "minitrain.methods.grpo.objective:GRPO"},
     seams=seams,
     check=check,
-    evaluated=("grpo.reward_", "grpo.pass_reward"),
+    evaluated=("grpo.reward_", "grpo.pass_", "grpo.mask_", "grpo.loss_", "grpo.scale_"),
+    trains=("grpo.reward_", "grpo.mask_", "grpo.loss_", "grpo.scale_", "grpo.beta"),
     trial=trial,
 )

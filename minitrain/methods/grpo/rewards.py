@@ -9,6 +9,7 @@ from typing import Any
 
 _DIGITS = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(rf"((?:(?<![\w)])-)?(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}\b)?)(?:/([1-9]\d*))?")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\s*\{(-?\d+)\}\{(\d+)\}")
 _LONGEST_NUMBER = 1000  # Python refuses to read many more digits
 
 
@@ -56,7 +57,8 @@ def _answers(cell: Any) -> list[str]:
 
 
 def _last_number(text: str) -> Fraction | None:
-    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
+    text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
+    numbers = _NUMBER.findall(text)
     if not numbers or len("".join(numbers[-1])) > _LONGEST_NUMBER:
         return None
     number, divisor = numbers[-1]

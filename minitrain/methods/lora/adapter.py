@@ -88,7 +88,7 @@ class Adapter:
         return read_merged
 
     def rounding(self, read: Read) -> Read:
-        """Rounds merged weights to 16 bits stochastically. A young adapter moves few of them by
+        """Rounds merged weights to 16 bits stochastically. A small update moves few of them by
         half a last digit, so rounding to the nearest would give the base back."""
 
         def read_rounded(tensors: Mapping[str, Tensor]) -> None:

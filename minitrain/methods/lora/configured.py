@@ -113,7 +113,10 @@ class ConfiguredLowRank(LowRank):
         """Refuse an adapter that PEFT could not hold, or that a custom layer would pass over."""
         for name in self.adapter.split(extra_parts(model))[0].full:
             if "{}" in model.spec.hf_name(name):
-                raise ConfigError(f"An adapter cannot hold all of {name}. Name it in lora.targets.")
+                raise ConfigError(
+                    f"An adapter cannot hold all of {name}, which are routed experts. Remove it "
+                    "from lora.modules_to_save or model.new_parameters, and put it in lora.targets."
+                )
         if not model.is_custom:
             return
         if unused := tried(model, partial(self._find_unused, model), "LoRA"):

@@ -13,6 +13,7 @@ from minitrain.checkpoint.average import read_mean
 from minitrain.checkpoint.overlay import Overlay
 from minitrain.errors import ConfigError, differences, listed
 from minitrain.ingest.tokenizer import Tokenizer
+from minitrain.methods.lora import rounding
 from minitrain.methods.lora.adapter import Adapter
 from minitrain.methods.lora.dropout import apply_dropout
 from minitrain.methods.lora.layers import adapt
@@ -66,6 +67,9 @@ class LowRank(Overlay):
 
     def reading(self, read: Read, stored: Mapping[str, Any]) -> Read:
         return self._nf4.reading(read, stored) if self._nf4 else read
+
+    def check_rounding(self, model: Decoder, compiled: bool) -> None:
+        rounding.check_rounding(model, compiled)
 
     def describe(self) -> dict[str, Any]:
         return self.adapter.describe()

@@ -56,8 +56,7 @@ def _adapted(layer: Any, base: Callable, x: Tensor, keys: Tensor | None) -> Tens
         first = _first_unit(width, layer.in_features, shard.tp_rank, shard.tp)
         low = layer.lora_dropout.linear(rows, layer.lora_A, keys, layer.lora_salt, first)
     low, b = layer.lora_scale * low, layer.lora_B  # [N, r]
-    kernel = getattr(layer, "linear_fn", F.linear)
-    has_own_kernel = x.itemsize > 2 and not getattr(kernel, "only_decodes", kernel is F.linear)
+    has_own_kernel = x.itemsize > 2 and getattr(layer, "linear_fn", F.linear) is not F.linear
     if has_own_kernel or not layer.is_plain_matmul:
         return base(x) + (low @ b.T.contiguous()).view(*x.shape[:-1], len(b))
     out = _rounded_once(rows, layer.weight, low, b).view(*x.shape[:-1], len(b))

@@ -1,6 +1,6 @@
 """x W^T + low B^T in one pass, rounded once, and the same for a W in NF4.
 
-A young adapter's term is below the last digit of x W^T, so added to the rounded product it is lost.
+Early in training the adapter's term is below an ulp of x W^T, and lost if added after rounding.
 Here it joins the matmul's float32 sum. This is a custom op because torch.compile may split an
 `addmm` into a rounded matmul and an add (on a GPU, before pytorch#176848).
 """

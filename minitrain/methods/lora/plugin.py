@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from minitrain.config.conditions import When, beside, key
-from minitrain.config.methods import Method
+from minitrain.config.methods import Method, Trial
 from minitrain.config.schema import BelowOne, Config, Place, Positive
 from minitrain.config.values import Bound
 
@@ -58,4 +58,12 @@ def restore(manifest: Any) -> list[object]:
     return [LowRank(Adapter.of(stored))]
 
 
-METHOD = Method(keys={"lora": LoRA}, seams=seams, restore=restore)
+def trial(config: Config, small: Trial) -> dict[str, Any]:
+    if not (config.lora.rank or config.lora.from_pretrained):
+        return {}
+    from minitrain.methods.lora.rounding import same_kinds_of_layer
+
+    return {"lora": same_kinds_of_layer(small.model)}
+
+
+METHOD = Method(keys={"lora": LoRA}, seams=seams, restore=restore, trial=trial)

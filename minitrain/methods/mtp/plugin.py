@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from minitrain.config.conditions import beside, key
-from minitrain.config.methods import Method
+from minitrain.config.methods import Method, Trial
 from minitrain.config.schema import Config, Rate
 from minitrain.config.values import Bound
 
@@ -35,4 +35,8 @@ def restore(manifest: Any) -> list[object]:
     return [MultiToken(layers)] if (layers := extra_layers_in(manifest.model)) else []
 
 
-METHOD = Method(keys={"objective": ObjectiveKeys}, seams=seams, restore=restore)
+def trial(config: Config, small: Trial) -> dict[str, Any]:
+    return {"objective.mtp_layers": small.model.extra_predictions or None}
+
+
+METHOD = Method(keys={"objective": ObjectiveKeys}, seams=seams, restore=restore, trial=trial)

@@ -111,6 +111,8 @@ METHOD = Method(
         "lr_scheduler.warmup_ratio": ("lr_scheduler.warmup_steps",),
     },
     seams=seams,
+    trains=("training.batch_ramp",),
+    trial=lambda *_: {"training.batch_ramp": []},
     check=check,
     summary=summary,
 )  # fmt: skip

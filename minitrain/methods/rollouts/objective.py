@@ -17,7 +17,7 @@ from minitrain.errors import ConfigError
 from minitrain.hf.generation import with_token_ids
 from minitrain.methods.rollouts.plugin import check_sampling
 from minitrain.plugins import construct
-from minitrain.training import Completion, Objective, Sampling, Term
+from minitrain.training import Completion, Objective, Predictions, Sampling, Term
 from minitrain.training.engine import Engine
 
 Statistics = dict[str, Sequence[float]]
@@ -85,15 +85,20 @@ class OnPolicy(Objective):
         self.engine, self.tokenizer = engine, data.tokenizer
         tables = with_token_ids(engine.info.hf_config, self.tokenizer, None)
         self.stop_ids = {*(tables[1].get("eos_token_id") or ()), *self.rollout.stop_token_ids}
-        if (id_ := max(self.rollout.stop_token_ids, default=0)) >= engine.info.config.vocab_size:
-            raise ConfigError(f"rollout.stop_token_ids has {id_}, which the model has not.")
+        size = engine.info.config.vocab_size
+        if (id_ := max(self.rollout.stop_token_ids, default=0)) >= size:
+            raise ConfigError(
+                f"rollout.stop_token_ids has {id_}, but the model only {size} ids. Remove it."
+            )
 
     # ---- For a subclass
 
     def statistic_terms(self) -> dict[str, Term]:
-        return {name: Term(name, 0, shown, math.nan) for name, shown in self.statistics.items()}
+        return {
+            name: Term(name, 0, shown, nan_if_none=True) for name, shown in self.statistics.items()
+        }
 
-    def judge(self, groups: list[Group]) -> None:
+    def score_groups(self, groups: list[Group]) -> None:
         """Before `describe` and `per_token`. All ranks call it with all groups."""
 
     def describe(self, group: Group) -> Statistics:
@@ -117,8 +122,8 @@ class OnPolicy(Objective):
         names = batch.get("samples") or [f"prompt {n}" for n in range(len(prompts))]
         columns = batch.get("columns") or [None] * len(prompts)
         groups = [self._group(*parts) for parts in zip(names, prompts, columns, completions)]
-        self.judge(groups)
-        if not self.engine.model.training:
+        self.score_groups(groups)
+        if self.engine.is_validating:
             self.held_out |= {group.name: group for group in groups}
         else:
             number = len(self.engine.state.batches)
@@ -139,7 +144,7 @@ class OnPolicy(Objective):
         counts = batch["statistics"][..., 1].sum(0).tolist()
         return super().count(batch) | dict(zip(self.statistics, counts))
 
-    def statistic_sums(self, batch: Batch) -> dict[str, Tensor]:
+    def metrics(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
         return dict(zip(self.statistics, batch["statistics"][..., 0].sum(0)))
 
     def report(self) -> dict[str, Any]:
@@ -153,7 +158,7 @@ class OnPolicy(Objective):
             max_new_tokens=rollout.max_completion_length,
             temperature=rollout.temperature,
             num_return_sequences=rollout.num_generations,
-            seed=(engine.config.training.seed << 80) + draw * engine.model.training,
+            seed=(engine.config.training.seed << 80) + (0 if engine.is_validating else draw),
             batch_size=rollout.batch_size,
             stop_ids=sorted(self.stop_ids),
             vocab_size=self.vocab_size,

@@ -27,7 +27,8 @@ class Rollout:
     max_completion_length: Count = key(512, SAMPLING)
     """The most tokens of one. With its prompt, it must fit `training.seq_len`."""
     temperature: Rate = key(1.0, SAMPLING)
-    """Divides the logits. 0 is greedy, for `minitrain evaluate` alone."""
+    """The sampling temperature. GRPO also divides the policy's and the reference's logits by it. 0
+    is greedy, for `minitrain evaluate` alone."""
     top_p: float = key(1.0, NEVER)
     """Only 1 is accepted."""
     top_k: int = key(0, NEVER)
@@ -65,7 +66,9 @@ def check_sampling(config: Config) -> None:
             "same. Raise it or, to evaluate greedily, set rollout.num_generations = 1."
         )
     if config.data.packing != "in_order":
-        raise ConfigError(f'data.packing = "{config.data.packing}" does nothing with prompts.')
+        raise ConfigError(
+            f'data.packing = "{config.data.packing}" does nothing with prompts. Remove it.'
+        )
     if weight := getattr(config.objective, "mtp_weight", 0):
         raise ConfigError(
             f"objective.mtp_weight = {weight} would teach every completion, good or bad. "
@@ -111,5 +114,10 @@ def trial(config: Config, small: Trial) -> dict[str, Any]:
 
 
 METHOD = Method(
-    keys={"rollout": Rollout}, seams=seams, summary=summary, evaluated=("rollout.",), trial=trial
+    keys={"rollout": Rollout},
+    seams=seams,
+    summary=summary,
+    evaluated=("rollout.",),
+    trains=("rollout.num_", "rollout.max_", "rollout.temperature", "rollout.stop_"),
+    trial=trial,
 )

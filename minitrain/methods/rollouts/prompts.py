@@ -71,6 +71,9 @@ class Prompts(RecordFormat):
         if fault := _fault(asked, cells):
             notes.skip(fault, place)
             return None
+        for name in () if "prompt" in cells else filled(cells, ("choices", "options")):
+            what = f'prompts whose column "{name}" is not shown to the model'
+            notes.add(what, place, 'Write all that it should read into a column "prompt".')
         prompt: Any = asked.prompt
         if _is_text(asked, cells, tokenizer):
             check_unicode(place, prompt := prompt[0]["content"])

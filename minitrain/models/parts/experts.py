@@ -1,14 +1,8 @@
-"""What MoE families share: the names of routed experts, and Qwen's softmax routing."""
+"""What MoE families share: the names of routed experts, and the check of group-limited routing."""
 
-import dataclasses
-from dataclasses import dataclass
-from typing import TypeVar
-
-from torch import nn
+from typing import Any
 
 from minitrain.errors import ConfigError
-from minitrain.models.config import DecoderConfig
-from minitrain.nn import Experts, MoE, Router
 
 ONE_TENSOR_PER_EXPERT = {
     f"experts.{name}": f"experts.{{}}.{name}.weight"
@@ -16,44 +10,15 @@ ONE_TENSOR_PER_EXPERT = {
 }
 """For `ModelSpec.hf_names`. A folder with fused `gate_up_proj` and `down_proj` is read too."""
 
-S = TypeVar("S", bound="SoftmaxMoEConfig")
 
-
-def require_enough_experts(config: DecoderConfig, key: str) -> None:
-    """`key` names the number of experts."""
-    config.require_positive(key, "num_experts_per_tok")
-    experts, chosen = (getattr(config, name) for name in (key, "num_experts_per_tok"))
-    if chosen > experts:
+def check_groups(config: Any, groups: int, top_groups: int, smallest: int) -> None:
+    """A group must have `smallest` experts, since it is scored by that many."""
+    if groups > 1:
+        config.require_multiple("n_routed_experts", "n_group")
+    size, chosen = config.n_routed_experts // groups, config.num_experts_per_tok
+    if size < smallest or top_groups > groups or chosen > size * top_groups:
         raise ConfigError(
-            f"The model cannot choose num_experts_per_tok = {chosen} of its {key} = {experts}."
+            f"The model cannot choose num_experts_per_tok = {chosen} experts from topk_group = "
+            f"{top_groups} of n_group = {groups} groups of {size}. The groups must hold enough "
+            f"experts, and {smallest} or more each."
         )
-
-
-@dataclass(frozen=True, kw_only=True)
-class SoftmaxMoEConfig(DecoderConfig):
-    num_experts: int
-    num_experts_per_tok: int = 8
-    moe_intermediate_size: int
-
-    def check(self) -> None:
-        super().check()
-        self.require_positive("moe_intermediate_size")
-        require_enough_experts(self, "num_experts")
-
-    def shrunk(self: S) -> S:
-        return dataclasses.replace(
-            super().shrunk(), num_experts=8, num_experts_per_tok=2, moe_intermediate_size=32
-        )
-
-
-def softmax_moe(config: SoftmaxMoEConfig, normalize: bool, shared: nn.Module | None = None) -> MoE:
-    dim, experts = config.hidden_size, config.num_experts
-    router = Router(
-        dim,
-        experts,
-        config.num_experts_per_tok,
-        normalize=normalize,
-        score_func="softmax",
-        balancing_bias=False,
-    )
-    return MoE(router, Experts(experts, dim, config.moe_intermediate_size), shared)

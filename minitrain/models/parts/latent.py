@@ -84,18 +84,6 @@ class LatentConfig(DecoderConfig):
                 f"num_attention_heads = {self.num_attention_heads}: latent attention has no groups."
             )
 
-    def check_groups(self, groups: int, top_groups: int, smallest: int) -> None:
-        """A group must have `smallest` experts, since it is scored by that many."""
-        if groups > 1:
-            self.require_multiple("n_routed_experts", "n_group")
-        size = self.n_routed_experts // groups
-        if size < smallest or top_groups > groups or self.num_experts_per_tok > size * top_groups:
-            raise ConfigError(
-                f"The model cannot choose num_experts_per_tok = {self.num_experts_per_tok} experts "
-                f"from topk_group = {top_groups} of n_group = {groups} groups of {size}. "
-                f"The groups must hold enough experts, and {smallest} or more each."
-            )
-
     def shrunk(self: L) -> L:
         return dataclasses.replace(
             super().shrunk(),

@@ -181,9 +181,7 @@ def _costs(
         yield "bubble", f"{idle / (1 + idle):.1%} of the step"
     if hardware:
         seconds = speed.step_seconds(parts, layout, hardware)
-        tokens = (
-            layout.batch.global_batch_size * layout.config.training.seq_len / layout.dims.world_size
-        )
+        tokens = layout.batch.global_batch_size * parts.width / layout.dims.world_size
         mfu = tokens * info.flops_per_token / (seconds * hardware.flops)
         yield "step", f"about {seconds:.3g} s, or {mfu:.0%} MFU"
 
@@ -245,6 +243,8 @@ def _show_assumptions(parts: ModelParts, hardware: Hardware | None) -> None:
         print("\nNot counted: in float32, a GPU repeats GQA's key-value heads for each query head.")
     if not hardware:
         return
+    if parts.generates or parts.beside:
+        print("\nNot in the time: generation, and a teacher's or a reference's forward passes.")
     text = (
         f"Times are estimates, and have not been compared with a run on GPUs. They assume "
         f"{speed.COMPUTE_SHARE:.0%} of {hardware.flops / 1e12:g} TFLOP/s; "

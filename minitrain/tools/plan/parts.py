@@ -34,6 +34,7 @@ from minitrain.nn.lm_head import CHUNK_TOKENS
 from minitrain.optim.groups import assign_groups
 from minitrain.parallel import ParallelDims, activation_checkpoint, fsdp
 from minitrain.parallel.context import apply_context_parallel
+from minitrain.parallel.fsdp import reshards
 from minitrain.parallel.tensor import apply_tensor_parallel
 from minitrain.shards import local, sharded_dims
 from minitrain.tools.plan.trace import (
@@ -66,8 +67,7 @@ class Layout(NamedTuple):
 
     @property
     def reshards(self) -> bool:
-        policy = self.config.parallelism.fsdp_reshard_after_forward
-        return policy == "always" or (policy == "default" and not self.keeps_gathered)
+        return reshards(self.config.parallelism, self.keeps_gathered)
 
     @property
     def keeps_gathered(self) -> bool:

@@ -97,7 +97,7 @@ def trace_block(
     elif recompute == "full":
         activation_checkpoint.checkpoint_block(block)
 
-    width = model.config.hidden_size
+    width, tokens = model.config.hidden_size, tokens + -tokens % tp  # padded, as in training
     _give_fake_tensors(block, shapes_only := torch_private.shapes_only(), dtype)
     with shapes_only:
         trained = [parameter for parameter in block.parameters() if parameter.requires_grad]
@@ -105,7 +105,7 @@ def trace_block(
         shapes = (kind.shape(x.shape, tp) for kind in model.passing.taken(number))
         taken = [x.new_empty(shape, requires_grad=True) for shape in shapes]
         ids = torch.empty(1, tokens, dtype=torch.int64)
-        context = model.context(ids, AnyKeys(ids), dtype)
+        context = model.context(ids, AnyKeys(ids))
         with torch_private.OperatorHook(after_operator):
             output, _routing, *passed = block(x, context, *taken)
             trace.kept = sum(storage.nbytes() for storage in serials)

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from minitrain.checkpoint import Store
 from minitrain.checkpoint.state import kind_of
+from minitrain.checkpoint.store import Store
 from minitrain.config import Config, to_toml, with_settings
 from minitrain.config.load import code_in, settings_in
 from minitrain.errors import CheckpointError, ConfigError, listed

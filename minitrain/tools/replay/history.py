@@ -9,6 +9,7 @@ from typing import Any
 from minitrain.checkpoint import Manifest
 from minitrain.checkpoint.bucket import open_store, store_of_run
 from minitrain.checkpoint.checkpointer import LAST
+from minitrain.checkpoint.inputs import named_weights
 from minitrain.checkpoint.mirror import logs_of
 from minitrain.checkpoint.store import DAMAGE_NOTE, is_checkpoint
 from minitrain.config import Config, from_settings, load_config, with_settings
@@ -77,10 +78,7 @@ class History:
 
     def sources_of(self, step: int) -> list[str]:
         """The weights outside the run that the config of `step` begins from."""
-        config = self._overridden(self.config_of(step))
-        model = config.checkpoint.initial_load_path or config.model.from_pretrained
-        adapter = config.lora.from_pretrained if hasattr(config, "lora") else None
-        return [name for name in (model, adapter) if name]
+        return [*named_weights(dataclasses.asdict(self._overridden(self.config_of(step)))).values()]
 
     def witness(self, step: int) -> Manifest | None:
         """The checkpoint that best knows `step`'s numerics and data: the next, else the last."""

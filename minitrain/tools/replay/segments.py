@@ -8,7 +8,7 @@ from typing import Any
 
 from minitrain.checkpoint import Manifest
 from minitrain.checkpoint.state import ADDED, GROUPS
-from minitrain.config import Config, with_settings
+from minitrain.config import METHODS, Config, with_settings
 from minitrain.config.schema import (
     CheckpointConfig,
     EvaluationConfig,
@@ -140,6 +140,8 @@ def _signs_of_a_script(manifest: Manifest, config: Config, run: Folder) -> list[
         names = [name for name in names if name != "objective"]
     if config.training.plugins:  # and so may these
         names = [name for name in names if not name.startswith(("hook ", "batch_source"))]
+    built_in = {type(part).__name__ for method in METHODS for part in method.seams(config)}
+    names = [name for name in names if name not in {f"hook {kind} 0" for kind in built_in}]
     caveats = [f"a script with state of its own ({listed(names)}) made the run"] if names else []
     if GROUPS in manifest.values:
         caveats.append("a script, or the optimizer, changed the settings of the optimizer's groups")

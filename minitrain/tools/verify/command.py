@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from minitrain.checkpoint.dcp_io import read_tensors
+from minitrain.checkpoint.overlay import overlay_of
 from minitrain.config import Config, load_config, to_toml, with_settings
 from minitrain.hooks.summary import as_table, describe_layout
 from minitrain.parallel import ParallelDims
@@ -24,7 +25,7 @@ from minitrain.tools.arguments import count
 from minitrain.tools.verify.compare import BFLOAT16_TOLERANCE, TOLERANCE, gaps
 from minitrain.tools.verify.model import check_model
 from minitrain.tools.verify.steps import extra_keys_file, quiet_trainer, record_folder, step
-from minitrain.tools.verify.trial import STEPS, design_trial, has_adapter, on_one_process
+from minitrain.tools.verify.trial import STEPS, design_trial, on_one_process
 from minitrain.training.build.model import full_model
 from minitrain.training.build.seams import Seams
 
@@ -82,10 +83,8 @@ def _run(trial: Config, notes: list[str], folder: Path, may_round: bool) -> None
     print(as_table([*lines, ("shrunk from", "; ".join(notes))]), end="\n\n", flush=True)
     model = full_model(trial, torch.float32)
     check_model(model.plain_copy(model.config))
-    if has_adapter(trial) and may_round:
-        from minitrain.tools.verify.rounding import check_rounding  # needs methods/lora
-
-        check_rounding(model, bool(trial.compile.enable))
+    if (overlay := overlay_of(model)) and may_round:
+        overlay.check_rounding(model, bool(trial.compile.enable))
 
     (folder / "trial.toml").write_text(to_toml(trial), encoding="utf-8")
     failure = launch(

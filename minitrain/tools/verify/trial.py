@@ -90,7 +90,7 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
     architecture = dataclasses.replace(architecture, token_ids={})
     other = partial(_write_random_model, folder / "other", model, architecture)
     for method in METHODS:
-        settings |= method.trial(config, Trial(seq_len, architecture.vocab_size, other))
+        settings |= method.trial(config, Trial(seq_len, architecture.vocab_size, model, other))
     name = model.custom_name or next(
         x for x in built_in() if find_spec(x).flavors is model.spec.flavors
     )
@@ -107,12 +107,10 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
     )
     settings |= {
         "job.device": "cpu",
-        "objective.mtp_layers": model.extra_predictions or None,
         "job.print_config": False,
         "training.dataset": str(dataset),
         **dict.fromkeys(REPLACES),
         "training.steps": STEPS,
-        "training.batch_ramp": [],
         "training.seq_len": seq_len,
         "training.global_batch_size": sequences,
         "training.local_batch_size": min(plan.local_batch_size, 2),
@@ -120,10 +118,6 @@ def design_trial(config: Config, world_size: int, folder: Path) -> tuple[Config,
         "lr_scheduler.warmup_steps": 0,
         "compile.enable": bool(config.compile.enable),
     }
-    if has_adapter(config):
-        from minitrain.tools.verify.rounding import same_kinds_of_layer  # needs methods/lora
-
-        settings["lora"] = same_kinds_of_layer(model)
     if architecture.num_hidden_layers < model.config.num_hidden_layers:
         unfrozen = with_settings(bare, settings | {"training.freeze": []})
         settings |= _patterns_that_match(config, full_model(unfrozen, torch.float32))
@@ -162,10 +156,6 @@ def _write_records(
     manifest = write_arrays(folder, [corpus], vocab_size, None)
     manifest |= {"version": VERSION, "tokenizer_name": BYTES}
     (folder / MANIFEST).write_text(json.dumps(manifest))
-
-
-def has_adapter(config: Config) -> bool:
-    return hasattr(config, "lora") and bool(config.lora.rank or config.lora.from_pretrained)
 
 
 def _patterns_that_match(config: Config, model: Decoder) -> dict[str, Any]:

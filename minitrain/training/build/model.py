@@ -116,7 +116,7 @@ def shard(
     add_cpu_kernels(model, mesh.device)
     for converter in model.converters:
         converter.check(model, mesh)
-    return parallelize(model, info, mesh, config, dtype, compiled, model.converters)
+    return parallelize(model, info, mesh, config, dtype, compiled)
 
 
 def _check_triton(config: Config, model: Decoder, device: torch.device) -> None:

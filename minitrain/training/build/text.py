@@ -34,7 +34,7 @@ class TextGenerator:
         """The new text for each prompt, and within that for each sample. One prompt that is not in
         a list gives one text. It is greedy, unless an argument asks for sampling."""
         samples = top_p != 1 or bool(top_k) or num_return_sequences != 1 or bool(temperature)
-        if (do_sample is False and samples) or (temperature == 0 and num_return_sequences != 1):
+        if samples and (do_sample is False or temperature == 0):
             raise ConfigError(
                 "Greedy decoding has no use for temperature, top_p, top_k or num_return_sequences. "
                 "Leave them out, or sample: do_sample=True, at a temperature above 0."

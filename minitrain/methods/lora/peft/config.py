@@ -16,7 +16,7 @@ KEY = "lora.from_pretrained"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 EXTRAS_FILE = "extra_layers.safetensors"
 """What the adapter has for layers that PEFT's model lacks: those of multi-token prediction."""
-QUANTIZE = "minitrain_quantize"
+QUANTIZE, DROPOUT = "minitrain_quantize", "minitrain_dropout"
 """In the metadata of `WEIGHTS_FILE`, where it draws no warning from PEFT."""
 MERGE = "Merge it with PEFT's merge_and_unload(), and give the result as model.from_pretrained."
 

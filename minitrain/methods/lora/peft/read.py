@@ -19,6 +19,7 @@ from minitrain.hf.stored import EMBEDDING, HEAD, TOWER, spellings, unwrapped
 from minitrain.methods.lora.adapter import Adapter, factors_of, override, possible_targets
 from minitrain.methods.lora.peft.config import (
     CONFIG_FILE,
+    DROPOUT,
     EXTRAS_FILE,
     KEY,
     MERGE,
@@ -72,9 +73,7 @@ class PeftFolder:
         full |= self._take_full()
         extras, values = read_extras(self.folder, model)
         self._values |= values
-        self.adapter = Adapter(
-            targets | extras.targets, full | extras.full, self.config.lora_dropout, self._quantize()
-        )
+        self.adapter = Adapter(targets | extras.targets, full | extras.full, *self._own_settings())
         if any(re.search(r"\.experts\.(\d+\.\w+\.weight|\w+_proj)$", key) for key in self._left):
             raise ConfigError(f"{self.folder} holds full experts, which minitrain lacks. {MERGE}")
         if self._left:
@@ -102,12 +101,13 @@ class PeftFolder:
         if found := [words for words, applies in differences.items() if applies]:
             logger.warning("The adapter in %s is trained %s.", self.folder, listed(found))
 
-    def _quantize(self) -> str | None:
-        if not (path := self.folder / WEIGHTS_FILE).exists():
-            return None
-        if (found := (safe_open(path, "pt").metadata() or {}).get(QUANTIZE)) not in (None, "nf4"):
-            raise ConfigError(f"{path} is for a base in {found!r}. Upgrade minitrain.")
-        return found
+    def _own_settings(self) -> tuple[float, str | None]:
+        """The dropout and the base's format. What PEFT's config cannot hold is in the metadata."""
+        path = self.folder / WEIGHTS_FILE
+        noted = (safe_open(path, "pt").metadata() or {}) if path.exists() else {}
+        if (quantize := noted.get(QUANTIZE)) not in (None, "nf4"):
+            raise ConfigError(f"{path} is for a base in {quantize!r}. Upgrade minitrain.")
+        return self.config.lora_dropout or float(noted.get(DROPOUT, 0)), quantize
 
     def _without_vision(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self.model.spec.hf_wrapper_type:

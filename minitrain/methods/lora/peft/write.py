@@ -15,7 +15,13 @@ from minitrain.hf.load import hf_pieces
 from minitrain.hf.stored import EMBEDDING, HEAD, TOWERS
 from minitrain.ingest.tokenizer import Tokenizer
 from minitrain.methods.lora.adapter import Adapter, extra_parts, factors_of
-from minitrain.methods.lora.peft.config import CONFIG_FILE, EXTRAS_FILE, QUANTIZE, WEIGHTS_FILE
+from minitrain.methods.lora.peft.config import (
+    CONFIG_FILE,
+    DROPOUT,
+    EXTRAS_FILE,
+    QUANTIZE,
+    WEIGHTS_FILE,
+)
 from minitrain.methods.lora.peft.names import (
     INSIDE,
     PREFIX,
@@ -68,6 +74,8 @@ def write_adapter(
         copies = stored if spec.hf_wrapper_type in _LOADED_AS_TEXT else {}
         stored = copies | {_wrapped(key): x.clone() for key, x in stored.items()}
     metadata = {"format": "pt"} | ({QUANTIZE: adapter.quantize} if adapter.quantize else {})
+    if adapter.dropout and not _config_table(adapter, info, is_wrapped)["lora_dropout"]:
+        metadata[DROPOUT] = str(adapter.dropout)
     save_file({PREFIX + k: x for k, x in stored.items()}, out / WEIGHTS_FILE, metadata)
     name, revision = split_revision(base) if base else (None, None)
     table = _config_table(adapter, info, is_wrapped) | {

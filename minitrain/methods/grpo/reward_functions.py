@@ -35,7 +35,7 @@ OURS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra"
 Rewards = list[float | None]
 
 
-class Judge:
+class RewardFunctions:
     def __init__(self, settings: Any) -> None:
         if not settings.reward_funcs:
             raise ConfigError(
@@ -73,7 +73,7 @@ class Judge:
         for key in sorted(self._constants.keys() - named):
             logger.warning("No reward function names grpo.reward_kwargs.%s as an argument.", key)
 
-    def rate(self, groups: list[Group], engine: Engine) -> dict[str, float]:
+    def compute(self, groups: list[Group], engine: Engine) -> dict[str, float]:
         """Sets each group's notes `rewards` and `reward`. Returns what `log_metric` was given."""
         world = engine.world
         with world.watch.phase("rewards"):

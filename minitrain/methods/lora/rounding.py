@@ -1,6 +1,6 @@
-"""In bfloat16, an adapter's term must count in full even when it is below the base's last digit.
+"""In bfloat16, an adapter's term must count in full even when it is below the base's ulp.
 
-The trial cannot show this: its losses are within rounding of each other either way.
+`verify`'s trial cannot show this: its losses are within rounding of each other either way.
 """
 
 import copy
@@ -17,7 +17,6 @@ from minitrain import rng
 from minitrain.checkpoint.overlay import overlay_of
 from minitrain.errors import ConfigError
 from minitrain.methods.lora.adapter import Adapter, extra_parts, factors_of, possible_targets
-from minitrain.methods.lora.converter import LowRank
 from minitrain.methods.lora.plugin import LoRA
 from minitrain.models import Decoder
 from minitrain.nn import Experts, Router
@@ -43,8 +42,7 @@ def same_kinds_of_layer(model: Decoder) -> dict[str, Any]:
 
 
 def _adapter_of(model: Decoder) -> Adapter:
-    lora = overlay_of(model)
-    assert isinstance(lora, LowRank)
+    lora: Any = overlay_of(model)
     return lora.adapter
 
 
