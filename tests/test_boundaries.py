@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from minitrain.config import load_config, to_toml
 from tests.harness import ROOT
 
 CORE = ("training", "nn", "models", "parallel", "optim", "data")
@@ -31,6 +32,7 @@ from minitrain import MinitrainError, Trainer, load_config
 small = {"training.steps": 1, "seq_len": 16, "data.max_tokens": 1000}
 for name in ("debug", "debug_moe"):
     print("trained", len(Trainer(load_config(name, **small)).train()))
+stored = load_config("everything.toml")  # it has the tables of the methods that are gone
 for changes in [
     {"lora.rank": 2}, {"objective.name": "dpo"}, {"training.exact": True}, {"model.name": "qwen3"},
     {"objective.mtp_weight": 0.1}, {"evaluation.tasks": [{"dataset": "quiz.jsonl"}]},
@@ -49,6 +51,7 @@ def test_the_core_trains_with_the_plug_in_folders_emptied(tmp_path):
     for folder in ("methods", "families", "tasks", "cpu"):
         shutil.rmtree(tmp_path / "minitrain" / folder)
         (tmp_path / "minitrain" / folder).mkdir()
+    (tmp_path / "everything.toml").write_text(to_toml(load_config("debug")))
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT],

@@ -1,4 +1,4 @@
-"""The snippets of docs/python.md, and `minitrain.load` against transformers."""
+"""The snippets of docs/api.md, and `minitrain.load` against transformers."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from tests.tools.test_conversation import TEMPLATE
 
 def run_the_page(folder):
     os.chdir(folder)
-    page, names = (ROOT / "docs/python.md").read_text("utf-8"), {}
+    page, names = (ROOT / "docs/api.md").read_text("utf-8"), {}
     _, log = logged(exec, "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     return log, names["history"], names["log_probs"]
 
@@ -45,6 +45,8 @@ def test_a_loaded_model_generates_and_scores_texts_and_chats_as_transformers_doe
         assert theirs.decode(ids) == prompt + text
     assert saved.generate(chat, max_new_tokens=5) == texts[0]
     assert saved.generate("To be", eos_token_id=int(ids[5])) == ""
+    with pytest.raises(minitrain.ConfigError, match="Greedy decoding has no use"):
+        saved.generate("To be", temperature=0, top_p=0.9)
     assert len(set(saved.generate("a", max_new_tokens=9, num_return_sequences=3))) == 3
 
     for text, found in zip(["u:Hi;", "To be", "a"], saved.score([chat, "To be", "a"]), strict=True):

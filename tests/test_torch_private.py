@@ -19,7 +19,7 @@ from tests.harness import ROOT, assert_same, merged, on_ranks, record, tiny, tra
 def test_no_other_file_uses_a_private_name():
     private = re.compile(r"\b(torch|dist|dcp)(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import _")
     of_objects = re.compile(
-        r"(?<!self)\._(parameters|buffers|modules|get_\w+|\w*fsdp\w*|\w+_hooks|spec)\b"
+        r"(?<!self)\._(parameters|buffers|modules|get_\w+|\w*fsdp\w*|\w+_hooks|spec|version)\b"
     )
     texts = {path.name: path.read_text() for path in (ROOT / "minitrain").rglob("*.py")}
     users = {

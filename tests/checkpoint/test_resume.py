@@ -139,6 +139,9 @@ def test_a_changed_model_or_data_is_refused(tmp_path):
         ({"checkpoint.load_step": 5}, "It has 2"),
     ]:
         assert words in errors_of(1, train, settings | change, kind=CheckpointError)[0]
+    branch = {"checkpoint.initial_load_path": f"{settings['job.dump_folder']}/checkpoint/step-2"}
+    branch |= {"job.dump_folder": str(tmp_path / "branch"), "checkpoint.load_step": 1}
+    assert "It has none" in errors_of(1, train, settings | branch, kind=CheckpointError)[0]
     trained(1, settings | {"training.seq_len": 8, "checkpoint.allow_data_change": True})
     assert curve(settings)[-1, -1] == 6 * (2 * 16 + 4 * 8)
 

@@ -81,7 +81,7 @@ def test_a_base_model_stops_only_at_a_token_that_it_has(trained_parts, caplog):
 
 
 def test_the_manuals_template_for_a_base_model_stops(trained_parts, caplog):
-    manual = (Path(__file__).parents[2] / "docs/chat.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/data.md").read_text("utf-8")
     template = manual.partition("```jinja\n")[2].partition("```")[0]
     assert trained_parts(template, record(*HELLO * 2)) == ["Hello</s>"] * 2
     assert not caplog.text

@@ -234,6 +234,7 @@ def test_a_flavor_is_about_as_large_as_its_name_says(name):
         (["--model.name=deepseek_v2", "--model.flavor=Lite"], ["15,706,484,224 parameters"]),
     ],
 )
+@pytest.mark.slow
 def test_plan_gives_the_published_counts(arguments, words):
     [(_, printed)] = on_ranks(1, logged, plan.main, arguments)
     assert all(text in printed for text in words), printed

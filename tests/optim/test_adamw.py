@@ -11,7 +11,8 @@ from minitrain.checkpoint.state import OPTIMIZER, count_bytes, declare_tensors
 from minitrain.config.schema import LRSchedulerConfig, ModelConfig, OptimizerConfig
 from minitrain.models import build_model
 from minitrain.models.info import ModelInfo
-from minitrain.optim import AdamW, formats, lr_factor
+from minitrain.optim import AdamW, formats
+from minitrain.optim.schedule import lr_factor
 from tests.allocations import AllocationLog
 
 

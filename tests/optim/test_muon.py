@@ -94,6 +94,7 @@ class PlainMuon:
             p -= 1e-2 * (0.1 * p + 0.2 * max(rows, p.shape[-1]) ** 0.5 * update.view_as(p))
 
 
+@pytest.mark.slow
 def test_a_plain_loop_across_a_resume_on_another_mesh(tmp_path):
     net = reference.save_random_model(tmp_path / "start", reference.DEEPSEEK)
     start = copy.deepcopy(net.state_dict())

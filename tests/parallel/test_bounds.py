@@ -56,6 +56,7 @@ def pipeline_peaks(settings):
 @pytest.mark.parametrize(
     "schedule", [pytest.param({}, marks=pytest.mark.slow), INTERLEAVED], ids=["1F1B", "interleaved"]
 )
+@pytest.mark.slow
 def test_ten_times_the_microbatches_leave_a_pipelines_peak(schedule, tmp_path):
     np.save(tmp_path / "tokens.npy", np.arange(40 * 256 + 1) % 61)
     settings = validating(tiny(tmp_path)) | layout(pp=2) | schedule | sizes(hidden_size=64)
@@ -106,6 +107,7 @@ def train_rolling(settings):
     Rolling(from_settings(settings)).train()
 
 
+@pytest.mark.slow
 def test_a_script_that_looks_across_sequences_gets_them_all(tmp_path):
     one, two, three = (tiny(tmp_path, run=name) for name in "abc")
     objective = {"objective.name": f"{__name__}:Rolled"}

@@ -68,7 +68,9 @@ def one_process(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(k, marks=[pytest.mark.slow] * (n > 4)) for k, (n, _) in LAYOUTS.items()]
+)
 def test_a_layout_computes_what_one_process_does(name, one_process, tmp_path):
     (ranks, settings), model = LAYOUTS[name], name.split()[0]
     found = traced(ranks, tiny(tmp_path, MODELS[model]) | settings, uneven_documents)
@@ -178,6 +180,7 @@ def count_all_reduces(settings):
     return sum(calls)
 
 
+@pytest.mark.slow
 def test_accumulation_does_not_repeat_the_replica_all_reduce(tmp_path):
     settings = tiny(tmp_path) | layout(replicate=2)
     once, accumulated = (on_ranks(2, count_all_reduces, settings | s)[0] for s in ({}, ONE_ROW))

@@ -100,6 +100,7 @@ def start_on(hosts, served, settings, stale=""):
     return snapshot(trainer)
 
 
+@pytest.mark.slow
 def test_each_host_asks_once_and_for_the_pinned_revision(mocked, tmp_path):
     settings = tiny(tmp_path, {"model.from_pretrained": "owner/model", "model.revision": "v1"}) | {
         "training.dataset": "owner/corpus",

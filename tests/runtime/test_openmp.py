@@ -24,6 +24,7 @@ TRAIN = ["minitrain.train", "--training.dataset=absent.txt"]
         pytest.param(TRAIN, {"GOMP_SPINCOUNT": "7"}, 7, marks=SLOW),
     ],
 )
+@pytest.mark.slow
 def test_openmp_spins_briefly_unless_the_user_has_chosen(command, chosen, spins, tmp_path):
     environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
     environment |= chosen | {"OMP_DISPLAY_ENV": "VERBOSE", "PYTHONPATH": str(ROOT)}

@@ -91,6 +91,7 @@ class WithExperts(nn.Module):
         return self.mlp(x) + self.gate * routed
 
 
+@pytest.mark.slow
 def test_squared_relu_experts_start_from_a_pretrained_llama(tmp_path):
     net = reference.save_random_model(tmp_path / "start", reference.LLAMA)
     settings = from_folder(tmp_path) | layout(tp=2, ep=2, etp=2)

@@ -88,6 +88,7 @@ def with_gains(trainer, batch):
     batch["gain"] = 1 + batch["input_ids"] % 3 / 3
 
 
+@pytest.mark.slow
 def test_a_block_reads_extra_keys_and_a_mixer_gets_whole_documents(tmp_path):
     settings = tiny(tmp_path, custom("READS_THE_BATCH")) | {"training.steps": 1}
     expected = traced(1, settings, with_gains)
@@ -140,6 +141,7 @@ def test_a_plain_tensor_is_named_and_a_custom_export_needs_its_model_again(tmp_p
         build_model(from_settings({"model.from_pretrained": str(tmp_path / "run/hf")}).model)
 
 
+@pytest.mark.slow
 def test_what_a_mesh_cannot_do_for_a_block_is_refused(tmp_path):
     def start(name, model=LLAMA, **degrees):
         return make_trainer, tiny(tmp_path, custom(name, model)) | layout(**degrees)

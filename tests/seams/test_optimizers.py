@@ -45,6 +45,7 @@ class Several(list):
             optimizer.step()
 
 
+@pytest.mark.slow
 def test_groups_and_frozen_parameters_across_a_resume(tmp_path):
     net = reference.save_random_model(tmp_path / "start", reference.LLAMA)
     start = copy.deepcopy(net.state_dict())

@@ -130,7 +130,7 @@ UNET = spec(UNet)
 
 def test_skips_and_a_renewed_tensor_reach_their_takers():
     randomize(model := small(f"{__name__}:UNET"), 1)
-    context = model.context(torch.arange(40)[None], {"input_ids": IDS}, torch.float32)
+    context = model.context(torch.arange(40)[None], {"input_ids": IDS})
     inputs, outputs = [], [model.model.embed_tokens(IDS)]
     for number, block in model.blocks():
         skip = outputs[4 - number] if number > 1 else 0

@@ -80,6 +80,7 @@ def average(settings):
     return snapshot(trainer) | {f"total/{name}": piece(t) for name, t in trainer.totals.items()}
 
 
+@pytest.mark.slow
 def test_a_subclass_with_its_own_optimizer_and_state_resumes_on_another_mesh(tmp_path):
     net = reference.save_random_model(tmp_path / "start", reference.LLAMA)
     start = {name: tensor.clone() for name, tensor in net.state_dict().items()}
@@ -215,6 +216,7 @@ def test_an_edit_that_cannot_take_effect_is_refused_on_all_ranks(tmp_path):
         assert re.search(pattern, message), message
 
 
+@pytest.mark.slow
 def test_new_parameters_must_be_named(tmp_path):
     reference.save_random_model(tmp_path / "start", reference.LLAMA)
     saved = trained(1, tiny(tmp_path, run="saved") | {"checkpoint.enable": True})

@@ -116,6 +116,7 @@ def test_one_flipped_bit_is_found_with_its_step_and_tensor(flipped, replay):
     assert contents(flipped) == before
 
 
+@pytest.mark.slow
 def test_the_steps_on_either_side_of_it_agree(flipped, replay):
     assert "Steps 1 to 3 repeat bit for bit" in replay(flipped, "--last=3")[1]
     status, output = replay(flipped, "--first=6")
@@ -181,6 +182,7 @@ def resume_after_a_change(settings, run, change):
 
 
 @pytest.mark.parametrize("change", ["recipe", "data", None])
+@pytest.mark.slow
 def test_a_checkpoint_does_not_vouch_for_steps_before_a_change(change, tmp_path):
     settings = tiny(tmp_path, SMALL) | EXACT | {"training.steps": 4}
     settings |= {"checkpoint.allow_data_change": True}

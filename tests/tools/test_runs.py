@@ -74,6 +74,7 @@ def again_and_further(settings):
     return rates
 
 
+@pytest.mark.slow
 def test_the_recorded_config_is_the_one_that_the_curves_came_from(tmp_path):
     settings = tiny(tmp_path) | {"checkpoint.enable": True}
     (((finished, further), log),) = on_ranks(1, logged, again_and_further, settings)

@@ -47,6 +47,7 @@ def stop_after_two(settings):
     trainer.train()
 
 
+@pytest.mark.slow
 def test_a_stopped_run_goes_on_from_last_as_its_message_says(tmp_path):
     settings = tiny(tmp_path)
     [(_, log)] = on_ranks(1, logged, stop_after_two, settings)
@@ -63,6 +64,7 @@ def test_only_a_written_false_saves_nothing(tmp_path):
     assert (tmp_path / "run/hf/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_plain_run_leaves_the_checkpoints_of_another_alone(tmp_path):
     saving = tiny(tmp_path) | {"checkpoint.interval": 2}
     trained(1, saving)
@@ -73,6 +75,7 @@ def test_a_plain_run_leaves_the_checkpoints_of_another_alone(tmp_path):
     assert [row["step"] for row in rows(saving)] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_going_back_keeps_the_later_records(tmp_path):
     settings = tiny(tmp_path) | {"checkpoint.interval": 1}
     trained(1, settings)
@@ -103,6 +106,7 @@ def test_a_run_from_its_own_last_weights_cannot_replace_them(tmp_path):
     assert "another job.dump_folder" in refusal(tiny(tmp_path) | again)
 
 
+@pytest.mark.slow
 def test_only_an_edited_config_is_moved_aside(tmp_path):
     settings = tiny(tmp_path) | {"checkpoint.enable": True}
     for steps in (1, 2):
@@ -221,6 +225,7 @@ def first_ids(settings):
     return make_trainer(settings).next_batch()["input_ids"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_brings_its_tokenizer_and_bare_weights_refuse_text(tmp_path):
     (tmp_path / "tok").mkdir()
     (backend := train_backend("byte-level")).save(str(tmp_path / "tok/tokenizer.json"))
@@ -237,6 +242,7 @@ def test_a_checkpoint_brings_its_tokenizer_and_bare_weights_refuse_text(tmp_path
     assert "model.hf_assets_path" in refusal(from_folder(tmp_path) | text)
 
 
+@pytest.mark.slow
 def test_a_setting_that_differs_from_the_weights_source_is_named(tmp_path):
     trained(1, tiny(tmp_path) | sizes(rms_norm_eps=0.1))
     branch = tiny(tmp_path, run="branch")

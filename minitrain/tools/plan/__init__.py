@@ -1,5 +1,3 @@
 """What a config would need on a world of any size."""
 
 from minitrain.tools.plan.command import main
-
-__all__ = ["main"]

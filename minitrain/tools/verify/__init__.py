@@ -1,5 +1,3 @@
 """Does this model, on this mesh, compute what one process computes?"""
 
 from minitrain.tools.verify.command import main
-
-__all__ = ["main"]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from minitrain import CheckpointError, ConfigError, DataError
 from minitrain.config import from_settings
 from minitrain.methods.distill.divergence import InTiles
-from minitrain.tools.topk import store_top_k
+from minitrain.methods.distill.store import store_top_k
 from tests import reference, rollouts
 from tests.families import FAMILIES
 from tests.harness import (
@@ -119,6 +119,9 @@ def test_stored_top_k_gives_the_divergence_with_a_bucket_for_the_rest(tmp_path):
     with pytest.raises(DataError, match="minitrain topk"):
         make_trainer(settings)
     on_ranks(2, store_top_k, from_settings(settings | layout(tp=2)))
+    save_model(tmp_path / "teacher", TEACHER | {"num_hidden_layers": 1})
+    with pytest.raises(DataError, match="before the teacher's weights changed"):
+        make_trainer(settings)
     shutil.rmtree(tmp_path / "teacher")
     check_step(settings | {"data.shuffle": True}, *nets, k=3, **options)
     faults = {"distill.temperature": "temperature = 2.0", "training.seq_len": "lacks the tokens"}
@@ -198,3 +201,21 @@ def test_verify_runs_with_a_stand_in_for_the_teacher(tmp_path):
     settings = distill(tmp_path, base=rollouts.sampling, on_policy=True) | layout(cp=2)
     status, output = command("verify", "--world-size=2", *flags(settings))
     assert status == 0 and "Verified" in output, output
+
+
+def test_a_run_teaches_only_by_a_checkpoint_that_stays_the_same(tmp_path):
+    models(tmp_path)
+    train(teaching := from_folder(tmp_path, "big") | {"training.steps": 1})
+    with pytest.raises(ConfigError, match=r"can change. Give .*step-1"):
+        make_trainer(distill(tmp_path, teacher=str(tmp_path / "big")))
+    settings = distill(tmp_path, teacher=str(tmp_path / "big/last/step-1"))
+    train(settings | {"checkpoint.enable": True, "training.steps": 1})
+    train(teaching | {"optimizer.lr": 0.1})
+    with pytest.raises(CheckpointError, match="other weights than when the run"):
+        make_trainer(settings | {"checkpoint.enable": True})
+
+
+def test_a_teacher_with_a_shorter_context_is_named(tmp_path, caplog, capsys):
+    models(tmp_path, teacher=TEACHER | {"max_position_embeddings": 8})
+    make_trainer(distill(tmp_path)).close()
+    assert "teacher's context of 8" in caplog.text + "".join(capsys.readouterr())

@@ -134,6 +134,7 @@ def finished(plain):
     return settings
 
 
+@pytest.mark.slow
 def test_an_adapter_trains_as_in_peft_with_its_starting_values_as_the_reference(tmp_path):
     net = with_peft(tmp_path, MODEL, target_modules="all-linear").train()
     reference.save_byte_tokenizer(tmp_path / "start")

@@ -139,6 +139,7 @@ def resume_in_several_ways(settings):
     return said
 
 
+@pytest.mark.slow
 def test_a_resume_says_when_the_recipe_has_changed(tmp_path):
     settings = exact(tmp_path, TIED) | {"training.global_batch_size": 3}
     [said] = on_ranks(1, resume_in_several_ways, settings)
@@ -154,7 +155,7 @@ def test_a_batch_that_follows_the_mesh_gets_a_warning(tmp_path, caplog):
     for size in (4, -1):
         settings = exact(tmp_path, TIED, str(size)) | {"training.global_batch_size": size}
         make_trainer(settings).close()
-        assert ("Set it to get the same ones on any mesh" in caplog.text) == (size < 0)
+        assert ("Set it to get bitwise identical results" in caplog.text) == (size < 0)
 
 
 def own_backward(settings):
@@ -188,6 +189,7 @@ def test_experts_that_cannot_run_one_by_one_are_refused_without_ep_too(tmp_path)
     assert message.startswith("ConfigError: training.exact gives model.layers.1.mlp.experts")
 
 
+@pytest.mark.slow
 def test_experts_that_run_twice_get_both_gradients(tmp_path):
     settings = exact(tmp_path, MOE) | {"model.name": "tests.plugins:EXPERTS_TWICE"}
     settings |= {"training.mixed_precision_param": "float32", "training.steps": 1}
@@ -204,6 +206,7 @@ def starve_the_later_experts(trainer, _batch):
         router.e_score_correction_bias[router.n_experts // 2 :] = -10
 
 
+@pytest.mark.slow
 def test_a_rank_whose_experts_get_no_token_keeps_the_bits(tmp_path):
     settings = exact(tmp_path, MOE) | {"training.steps": 1}
     expected = traced(1, settings, starve_the_later_experts)
@@ -248,6 +251,7 @@ def directed(folder, direction, run="run"):
     return settings | {"optimizer.options": {"direction": direction}}
 
 
+@pytest.mark.slow
 def test_an_optimizer_s_bfloat16_arithmetic_keeps_its_bits(tmp_path):
     def cases(run):
         return {name: [directed(tmp_path, name, run)] for name in ("rsqrt", "alpha", "in place")}

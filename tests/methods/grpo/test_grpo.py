@@ -168,6 +168,26 @@ def test_a_reference_cannot_be_added_to_a_run_under_way(folder):
         make_trainer(settings | {"grpo.beta": 0.1, "training.steps": 2})
 
 
+def test_a_finished_run_refuses_settings_that_it_could_not_use(folder):
+    train(settings := grpo(folder, "done") | {"checkpoint.enable": True, "training.steps": 1})
+    with pytest.raises(ConfigError, match=r"change of grpo\.loss_type and rollout\.temperature"):
+        train(settings | {"grpo.loss_type": "dr_grpo", "rollout.temperature": 2})
+
+
+def test_a_model_in_eval_mode_still_samples_as_in_training(folder):
+    runs = [grpo(folder, name) for name in ("train mode", "eval mode")]
+    for settings, mode in zip(runs, (True, False)):
+        (trainer := make_trainer(settings)).model.train(mode)
+        trainer.train(steps=1)
+    assert logged(runs[0], 1) == logged(runs[1], 1) != []
+
+
+def test_choices_that_the_model_is_not_shown_are_named(folder, tmp_path, caplog):
+    data = rollouts.write(tmp_path / "q.jsonl", [{"question": "abc", "choices": ["a", "b"]}])
+    preview.main(flags(grpo(folder) | {"training.dataset": data}))
+    assert 'column "choices" is not shown' in caplog.text
+
+
 def test_evaluate_repeats_the_validation_but_imports_no_code_on_a_folders_word(folder, unbroken):
     run, names = unbroken["job.dump_folder"], ",".join(unbroken["grpo.reward_funcs"])
     with pytest.raises(ConfigError, match=r"add --grpo\.reward_funcs tests"):
@@ -280,6 +300,7 @@ def test_plan_counts_the_samplers_copy_and_refuses_one_that_does_not_fit():
     arguments = [
         *flags(settings | {"training.local_batch_size": 1}),
         "--world-size=256",
+        "--parallelism.tensor_parallel_degree=2",  # which does not divide a group's width
         "--device=H100",
     ]
     [(message, output)] = on_ranks(1, harness.logged, message_of, plan.main, arguments)
@@ -316,4 +337,4 @@ def test_verify_and_replay_work_with_rollouts(folder, unbroken):
     assert status and "add --import" in output, output
     trusted = [f"--import={name}" for name in unbroken["grpo.reward_funcs"]]
     status, output = command("replay", unbroken["job.dump_folder"], *trusted, NGPU=2)
-    assert status == 0 and "Steps 1 to 4 repeat" in output, output
+    assert status == 0 and "Steps 1 to 4 repeat" in output and "a script" not in output, output

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from minitrain.checkpoint.overlay import overlay_of
 from minitrain.data.batch import RANDOM_BITS, Batch
 from minitrain.methods.lora.dropout import Dropout
 from minitrain.models import Converter
@@ -182,3 +183,11 @@ class WithOwnMoE(Converter):
     def convert_part(self, name, part):
         if isinstance(getattr(part, "mlp", None), MoE):
             part.mlp.__class__ = OwnMoE
+
+
+def test_an_adapter_on_experts_keeps_the_dropout_that_peft_cannot_hold(tmp_path):
+    reference.save_random_model(tmp_path / "start", FAMILIES["qwen3_moe"])
+    train(from_folder(tmp_path) | {"lora.rank": 2, "lora.dropout": 0.1, "training.steps": 1})
+    following = from_folder(tmp_path, "next") | {"lora.from_pretrained": f"{tmp_path}/run/adapter"}
+    (trainer := make_trainer(following)).close()
+    assert overlay_of(trainer.model).adapter.dropout == 0.1

@@ -10,7 +10,7 @@ from minitrain import ConfigError
 from minitrain.config import from_settings
 from minitrain.methods.lora.adapter import Adapter
 from minitrain.methods.lora.low_rank import adapted_linear
-from minitrain.tools.verify.rounding import check_rounding
+from minitrain.methods.lora.rounding import check_rounding
 from minitrain.training.build.model import full_model
 from tests import cuda_on_cpu
 
