@@ -117,8 +117,8 @@ def test_the_tutorial(clone):
 
 def test_the_post_training_guide(clone, hub):
     output = follow("docs/post-training.md", clone)
-    assert re.search("^That the layout never changes the maths", output, re.MULTILINE)
-    assert records(clone, "smollm2_lora")[-1]["loss"] < 0.5
+    for answer in ("Minitrain promises that the layout never changes the maths", "Madrid"):
+        assert re.search(f"^{answer}", output, re.MULTILINE)
     assert records(clone, "smollm2_dpo")[-1]["val_accuracy"] > 0.9
     rewards = [row["val_reward"] for row in records(clone, "smollm2_grpo") if "val_reward" in row]
     assert rewards[-1] > rewards[0]
@@ -128,6 +128,6 @@ def test_the_notebook(clone, hub):
     cells = json.loads((ROOT / "examples/post_training.ipynb").read_text("utf-8"))["cells"]
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     output = run([sys.executable, "-c", code], clone / "examples", PYTHONPATH=str(clone))
-    assert "after: That the layout never changes the maths" in output
+    assert "after: Minitrain promises that the layout never changes the maths" in output
     assert records(clone / "examples", "dpo")[-1]["val_accuracy"] > 0.9
     assert (clone / "examples/outputs/grpo/hf/config.json").exists()

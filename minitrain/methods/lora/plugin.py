@@ -9,7 +9,10 @@ from minitrain.config.schema import BelowOne, Config, Place, Positive
 from minitrain.config.values import Bound
 
 ADAPTING = (
-    When("beside lora.from_pretrained, which sets it", lambda c: not c.lora.from_pretrained),
+    When(
+        "beside lora.from_pretrained, which sets it. Remove the key, or give its default",
+        lambda c: not c.lora.from_pretrained,
+    ),
     beside("lora.rank"),
 )
 IS_ON = When(
