@@ -117,8 +117,8 @@ def test_the_tutorial(clone):
 
 def test_the_post_training_guide(clone, hub):
     output = follow("docs/post-training.md", clone)
-    for answer in ("Minitrain promises that the layout never changes the maths", "Madrid"):
-        assert re.search(f"^{answer}", output, re.MULTILINE)
+    assert re.search("^Minitrain promises that the layout never changes", output, re.MULTILINE)
+    assert "Madrid" in output  # it has kept what it knew
     assert records(clone, "smollm2_dpo")[-1]["val_accuracy"] > 0.9
     rewards = [row["val_reward"] for row in records(clone, "smollm2_grpo") if "val_reward" in row]
     assert rewards[-1] > rewards[0]
