@@ -18,7 +18,8 @@ def ip(words):
 
 
 @pytest.fixture
-def hosts():
+def hosts(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)  # a trainer in this process has set it
     names = [f"minitrain-{os.getpid()}-{n}" for n in range(2)]
     if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
         pytest.skip("network namespaces need root and iproute2")
