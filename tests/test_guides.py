@@ -94,7 +94,8 @@ def records(folder, name):
 
 def test_the_readme(clone, tmp_path, hub):
     # Nothing is installed over this environment, and the tests within are only one.
-    variables = {"PIP_TARGET": str(tmp_path / "installed"), "PIP_NO_DEPS": "1"}
+    target = tmp_path / "installed"
+    variables = {"BASH_FUNC_pip%%": f'() {{ command pip "$@" --no-deps --target {target}; }}'}
     variables["PYTEST_ADDOPTS"] = "tests/test_docs.py -k lists_every_page"
     output = follow("README.md", clone, MYPY_CACHE_DIR=str(ROOT / ".mypy_cache"), **variables)
     for step in ("10/10", "120/120"):
@@ -102,9 +103,8 @@ def test_the_readme(clone, tmp_path, hub):
         assert first == second
     assert records(clone, "debug_grpo")[-1]["val_reward"] >= 0.95
     assert "1 passed" in output and "Steps 1 to 10 repeat" in output
-    installed, outside = tmp_path / "installed", ["--config", "debug.toml", "--world-size", "2"]
-    words = [sys.executable, str(installed / "bin/minitrain"), "plan", *outside]
-    assert "2 rank(s)" in run(words, tmp_path, PYTHONPATH=str(installed))
+    outside = [str(target / "bin/minitrain"), "plan", "--config=debug.toml", "--world-size=2"]
+    assert "2 rank(s)" in run(outside, tmp_path, PYTHONPATH=str(target))
 
 
 def test_the_tutorial(clone):
@@ -127,7 +127,8 @@ def test_the_post_training_guide(clone, hub):
 def test_the_notebook(clone, hub):
     cells = json.loads((ROOT / "examples/post_training.ipynb").read_text("utf-8"))["cells"]
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    output = run([sys.executable, "-c", code], clone / "examples", PYTHONPATH=str(clone))
+    variables = {"PYTHONPATH": str(clone), "GOMP_SPINCOUNT": "2000"}  # beside another worker
+    output = run([sys.executable, "-c", code], clone / "examples", **variables)
     assert "after: Minitrain promises that the layout never changes the maths" in output
     assert records(clone / "examples", "dpo")[-1]["val_accuracy"] > 0.9
     assert (clone / "examples/outputs/grpo/hf/config.json").exists()
